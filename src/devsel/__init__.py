@@ -1,0 +1,54 @@
+"""Put a program on the accelerator you meant: one selector for NVIDIA, AMD, Intel and the CPU."""
+
+from devsel import _startup
+from devsel._api import claim, current, devices, resolve, use
+from devsel._device import Device, Load, Process
+from devsel._errors import (
+    BusyError,
+    DevselError,
+    NoDeviceError,
+    SelectorError,
+    TooLateError,
+    WorkerError,
+)
+from devsel._selection import Selection
+from devsel.backends import Backend, register_backend
+
+__version__ = "0.1.0"
+__all__ = [
+    "Backend",
+    "BusyError",
+    "Device",
+    "DevicePoolExecutor",
+    "DevselError",
+    "Load",
+    "NoDeviceError",
+    "Process",
+    "Selection",
+    "SelectorError",
+    "TooLateError",
+    "WorkerError",
+    "claim",
+    "current",
+    "devices",
+    "register_backend",
+    "resolve",
+    "use",
+]
+
+# `typing` costs as much as starting Python, so no module on the way to a selection imports it.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from devsel._pool import DevicePoolExecutor
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "DevicePoolExecutor":
+            raise AttributeError(f"module 'devsel' has no attribute {name!r}")
+        from devsel._pool import DevicePoolExecutor
+
+        return DevicePoolExecutor
+
+
+# Last, because a third-party backend that DEVSEL names imports the names above.
+_startup.start()

@@ -1,0 +1,3 @@
+from devsel._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,137 @@
+"""The facts that `devsel list` shows: each device, its load, and who has it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from devsel import _picker, _process, _record, _request, backends
+from devsel._claims import _holders
+from devsel._device import Device, Load, changed, shown
+from devsel._errors import DevselError, NoDeviceError
+from devsel._inventory import Inventory, by_backend, meant_by
+
+if TYPE_CHECKING:
+    from devsel._resolver import Resolver
+
+
+@dataclass
+class Row:
+    device: Device
+    load: Load = field(default_factory=Load)
+    claimed: bool = False
+    holders: list[int] = field(default_factory=list)
+    hidden_by: list[str] = field(default_factory=list)
+
+    @property
+    def total_memory(self) -> int | None:
+        return self.device.total_memory
+
+    @property
+    def used_memory(self) -> int | None:
+        if (
+            self.load.used_memory is None
+            and self.total_memory
+            and self.load.free_memory is not None
+        ):
+            return self.total_memory - self.load.free_memory
+        return self.load.used_memory
+
+    def as_json(self) -> dict[str, Any]:
+        running = self.load.processes
+        return {
+            "selector": None if self.hidden_by else str(self.device),
+            **self.device._public(),
+            **({"index": None, "subindex": None} if self.hidden_by else {}),
+            "free_memory": self.load.free_memory,
+            "used_memory": self.used_memory,
+            "utilization": self.load.utilization,
+            "processes": None
+            if running is None
+            else [_person(p.pid) | {"memory": p.memory} for p in running],
+            "claimed": self.claimed,
+            "claimed_by": [_person(pid) for pid in self.holders],
+            "hidden_by": self.hidden_by,
+        }
+
+
+@dataclass
+class Survey:
+    rows: list[Row]
+    problems: list[str]
+
+
+def survey(selector: str | None, *, everything: bool) -> Survey:
+    finder = _process.resolver()
+    inventory = finder.inventory
+    names = [*backends._accelerators(installed=True), "cpu"]
+    rows = (
+        [Row(d) for d in inventory.everything() if d._site.role != "tile"]
+        if selector is None
+        else []
+    )
+    if selector is not None:
+        terms = [term for terms in _request.read(selector, finder.live).choices for term in terms]
+        names = meant_by([t.replace(backend="gpu") if t.backend == "auto" else t for t in terms])
+        rows = _matching(finder, selector, whole=all(str(term) == term.backend for term in terms))
+    if everything:
+        rows += [row for name in names for row in _hidden(name, inventory)]
+        rows.sort(key=lambda row: row.device.backend == "cpu")
+    problems = inventory.faults(names) + _measure(rows, inventory)
+    _find_claims(rows, inventory)
+    return Survey(rows, problems)
+
+
+def _matching(finder: Resolver, selector: str, *, whole: bool) -> list[Row]:
+    """A backend with no devices is an empty list, but a missing `cuda:9` is an error."""
+    try:
+        return [Row(device) for device in finder.choose(selector).devices]
+    except NoDeviceError:
+        if whole:
+            return []
+        raise
+
+
+def _hidden(name: str, inventory: Inventory) -> list[Row]:
+    """Each variable is lifted in turn, and blamed for what appears."""
+    if name in inventory.problems or not inventory.is_present(name):
+        return []
+    rows, known, env = [], inventory.of(name), inventory.env
+    for variable in backends._get(name)._masks_in(env):
+        env = changed(env, {variable: None})
+        wider = shown(Inventory(env).of(name))
+        rows += [Row(d, hidden_by=[variable]) for d in wider if d not in known]
+        known = [*known, *wider]
+    return rows
+
+
+def _measure(rows: list[Row], inventory: Inventory) -> list[str]:
+    problems: list[str] = []
+    loads: dict[Device, Load] = {}
+    for devices in by_backend(r.device for r in rows if r.device._site.role != "lost").values():
+        try:
+            loads |= inventory.loads(devices)
+        except DevselError as error:
+            problems.append(str(error))
+    for row in rows:
+        row.load = loads.get(row.device, row.load)
+    return problems
+
+
+def _find_claims(rows: list[Row], inventory: Inventory) -> None:
+    try:
+        leases = inventory.env.get(_record.LEASES, "")
+        ledger = _picker.open_ledger(inventory, leases, None, create=False)
+    except DevselError:  # Then there are no claims to see.
+        return
+    try:
+        holders = _holders.holders(ledger, [row.device for row in rows])
+        for row in rows:
+            row.holders = holders[row.device]
+            row.claimed = bool(row.holders) or ledger.is_claimed(row.device)
+    finally:
+        ledger.close()
+
+
+def _person(pid: int) -> dict[str, Any]:
+    return {"pid": pid, "user": _holders.user(pid), "command": _holders.command(pid)}

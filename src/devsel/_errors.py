@@ -1,0 +1,41 @@
+"""The errors. Each message says what was asked, what exists and what to do."""
+
+
+class DevselError(Exception):
+    """The base of every error that devsel raises."""
+
+    __module__ = "devsel"
+    _exit_status = 1
+
+
+class SelectorError(DevselError, ValueError):
+    """A selector or an option is malformed."""
+
+    __module__ = "devsel"
+    _exit_status = 2
+
+
+class NoDeviceError(DevselError, LookupError):
+    """The allocation holds no such device, or its driver does not work."""
+
+    __module__ = "devsel"
+    _exit_status = 69
+
+
+class BusyError(NoDeviceError):
+    """The devices exist, but too few are free now."""
+
+    __module__ = "devsel"
+    _exit_status = 75
+
+
+class TooLateError(DevselError, RuntimeError):
+    """A runtime has started on other devices, and this process cannot be restarted."""
+
+    __module__ = "devsel"
+
+
+class WorkerError(DevselError, RuntimeError):
+    """A pool's worker died, or could not start."""
+
+    __module__ = "devsel"

@@ -1,0 +1,155 @@
+"""What would be lost or repeated if this process were executed again."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import types
+
+from devsel import _start, _system
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    Hazard = tuple[str, str]  # What stands in the way, and the way out.
+
+EARLIER = (
+    "Select before the first call that touches a device, or start the program with DEVSEL set."
+)
+_WAIVE = f"{EARLIER} Or pass respawn=True to restart all the same."
+_KERNEL = (
+    "a restart would lose this session's variables",
+    "Restart the kernel and select in the first cell, "
+    "or run the work in a fresh process with devsel.DevicePoolExecutor.",
+)
+_PROMPT = (
+    "a restart would lose this interactive session",
+    "Start Python again with DEVSEL set, or run the work with devsel.DevicePoolExecutor.",
+)
+_TESTS = (
+    "a restart would run the tests again and lose their report",
+    "Run `pytest --devsel SELECTOR`, set DEVSEL, or select in a subprocess.",
+)
+_DEBUGGER = "a restart would end the debugger", EARLIER
+_HOSTS = {
+    **dict.fromkeys(("ipykernel", "marimo"), _KERNEL),
+    **dict.fromkeys(("_pytest", "xdist", "unittest"), _TESTS),
+    **dict.fromkeys(("bdb", "pdb", "debugpy", "pydevd"), _DEBUGGER),
+    **dict.fromkeys(("IPython", "idlelib", "code", "_pyrepl"), _PROMPT),
+}
+
+
+def first(*, waive: bool) -> Hazard | None:
+    """`waive` passes over threads, children and stdin, which the caller may know to be harmless."""
+    if sys.platform == "win32":
+        return "Windows cannot restart a process in place", EARLIER
+    return next(_certain(), None) or (None if waive else next(_possible(), None))
+
+
+def _certain() -> Iterator[Hazard]:
+    running = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in _frames()}
+    yield from (hazard for host, hazard in _HOSTS.items() if host in running)
+    if hasattr(sys, "ps1") or sys.flags.inspect:
+        yield _PROMPT
+    if _is_worker():
+        yield (
+            "a worker or a forked child cannot be restarted",
+            "Give each worker its device from birth with devsel.DevicePoolExecutor.",
+        )
+    if not sys.executable or getattr(sys, "frozen", False) or not sys.orig_argv[1:]:
+        yield "this program was not started from a script that Python could run again", EARLIER
+    program = sys.argv[0] if sys.argv else ""
+    if program in ("", "-") or program.startswith(("/dev/stdin", "/dev/fd/", "/proc/")):
+        yield "the program was read from a stream, which cannot be read again", EARLIER
+    if _in_process_group():
+        yield "a restart would break the process group that it has joined", EARLIER
+    if [_start.identify(descriptor) for descriptor in range(3)] != _start.STREAMS:
+        yield "a standard stream is redirected, and a restart could not undo that", EARLIER
+
+
+def _possible() -> Iterator[Hazard]:
+    if len(sys._current_frames()) > 1:
+        yield "a restart would end its other threads", _WAIVE
+    if _has_children():
+        yield "a restart would start its child processes twice", _WAIVE
+    if _stdin_was_read():
+        yield "it has read from stdin, and a restart could not read that again", _WAIVE
+
+
+def _frames() -> Iterator[types.FrameType]:
+    for innermost in sys._current_frames().values():
+        frame: types.FrameType | None = innermost
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+
+def _is_worker() -> bool:
+    process = sys.modules.get("multiprocessing.process")
+    if process and (process.parent_process() or hasattr(process.current_process(), "_inheriting")):
+        return True
+    return os.getpid() != _start.PID or _system.is_forked()
+
+
+def _in_process_group() -> bool:
+    questions = {
+        "torch.distributed": "is_initialized",
+        "jax.distributed": "is_initialized",
+        "mpi4py.MPI": "Is_initialized",
+    }
+    return any(getattr(sys.modules.get(module), ask, bool)() for module, ask in questions.items())
+
+
+def _has_children() -> bool:
+    if sys.platform != "linux":
+        return False
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _stdin_was_read() -> bool:
+    if _start.STDIN_OFFSET is not None:
+        # A file is rewound. But if it had moved before devsel was imported, to where?
+        return _start.STDIN_OFFSET > 0 and (_is_buffered() or _mentions_stdin())
+    if (pipe := _start.stdin_pipe()) is None:
+        return False
+    if _is_buffered() or (_start.STDIN_PIPE == "data" and pipe != "data"):
+        return True
+    # A drained pipe looks just like the empty one that srun or CI gives, so the program decides.
+    return pipe == "ended" and _mentions_stdin()
+
+
+def _is_buffered() -> bool:
+    """Whether Python's own stdin has taken anything from the stream."""
+    stdin = sys.__stdin__
+    if stdin is None or stdin.closed:
+        return False
+    try:
+        stdin.reconfigure(encoding=stdin.encoding, errors=stdin.errors)  # Refused after a read.
+    except io.UnsupportedOperation:
+        return True
+    # With nothing behind it, the buffer can give only what it already holds.
+    real, empty = os.dup(0), os.open(os.devnull, os.O_RDONLY)
+    try:
+        os.dup2(empty, 0)
+        return bool(stdin.buffer.peek(1))  # type: ignore[attr-defined]
+    finally:
+        os.dup2(real, 0)
+        os.close(real)
+        os.close(empty)
+
+
+def _mentions_stdin() -> bool:
+    def mentions(code: types.CodeType) -> bool:
+        inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+        return not {"stdin", "input", "fileinput"}.isdisjoint(code.co_names) or any(
+            map(mentions, inner)
+        )
+
+    theirs = (f for f in _frames() if not f.f_globals.get("__name__", "").startswith("devsel."))
+    return any(mentions(frame.f_code) for frame in theirs)

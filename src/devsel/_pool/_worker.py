@@ -1,0 +1,157 @@
+"""One worker process, from both ends of its pipe."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import TYPE_CHECKING, Any
+
+from loky.backend import get_context
+from loky.backend.reduction import dumps
+
+from devsel import _process, _workers
+from devsel._errors import WorkerError
+from devsel._options import Options
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+    from devsel._selection import Selection
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+_LIFE_CHECK = 0.5  # seconds
+_EXIT_PATIENCE = 30  # seconds
+_starting = threading.Lock()
+
+
+class RemoteTraceback(Exception):
+    """The cause of an error from a worker, which shows where it was raised there."""
+
+
+class DiedError(Exception):
+    """The worker's process has ended."""
+
+
+class Worker:
+    """A place on a device, filled by one process at a time. One thread drives it."""
+
+    def __init__(self, selection: Selection, setup: bytes, *, bind_cpus: bool) -> None:
+        self.selection = selection
+        self._environment = selection.environ()
+        self._setup = setup
+        self._bind_cpus = bind_cpus
+        self._process: Any = None
+        self._pipe: Connection[Any, Any] | None = None
+
+    def start(self) -> None:
+        """See that a process is there, with its initializer run."""
+        if self._process is not None and self._process.is_alive():
+            return
+        self.stop()
+        context = get_context("loky")
+        # loky can add variables but not remove them, so the worker does that first thing.
+        removed = [name for name in os.environ.copy() if name not in self._environment]
+        with _starting:  # loky makes the far end inheritable, and no sibling may get it.
+            self._pipe, far_end = context.Pipe()
+            with far_end:
+                process = context.Process(
+                    target=_serve,
+                    args=(far_end, os.getpid(), removed, self._bind_cpus),
+                    env={**self._environment, "DEVSEL": ""},
+                )
+                process.start()
+                self._process = process
+        try:
+            self._exchange(self._setup)
+        except DiedError as died:
+            raise WorkerError(
+                f"the worker on {self.selection} died as it started, with {died}"
+            ) from None
+        except BaseException as error:
+            raise WorkerError(f"the initializer failed on {self.selection}: {error!r}") from error
+
+    def run(self, call: Call) -> Any:
+        try:
+            return self._exchange(dumps(call))
+        except DiedError as died:
+            raise WorkerError(
+                f"the worker on {self.selection} died during this task, with {died}. "
+                "Other tasks go on, with a new worker on that device."
+            ) from None
+
+    def stop(self) -> None:
+        if self._pipe is not None:
+            try:
+                self._pipe.send_bytes(b"")  # A forked child may hold this end open too.
+            except OSError:
+                pass
+            self._pipe.close()
+        if self._process is not None:
+            self._process.join(_EXIT_PATIENCE)
+            self.kill()
+            self._process.join()
+        self._process = self._pipe = None
+
+    def kill(self) -> None:
+        """Safe from any thread."""
+        if (process := self._process) is not None and process.exitcode is None:
+            try:
+                os.kill(process.pid, signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
+            except ProcessLookupError:
+                pass
+
+    def _exchange(self, message: bytes) -> Any:
+        assert self._pipe is not None
+        try:
+            self._pipe.send_bytes(message)
+            # The task's own children may keep the pipe open after the worker has died.
+            while not wait([self._pipe], _LIFE_CHECK):
+                if not self._process.is_alive():
+                    raise EOFError
+            reply = self._pipe.recv_bytes()
+        except (EOFError, OSError):
+            process = self._process
+            self.stop()
+            raise DiedError(_workers.describe_exit(process.exitcode)) from None
+        remote_traceback, outcome = pickle.loads(reply)
+        if remote_traceback is None:
+            return outcome
+        raise outcome from RemoteTraceback(f"on {self.selection}\n{remote_traceback}")
+
+
+def _serve(pipe: Connection[Any, Any], parent: int, removed: list[str], bind_cpus: bool) -> None:
+    _workers.die_with_parent(parent)
+    _process.write(dict.fromkeys([*removed, "DEVSEL"]))
+    signal.signal(signal.SIGINT, lambda *_: None)  # The parent decides what Ctrl-C ends.
+    if selection := _process.current():
+        _process.bind_cpus(selection, Options({}, bind_cpus=bind_cpus))
+    try:
+        while message := pipe.recv_bytes():
+            pipe.send_bytes(_perform(message))
+    except (EOFError, OSError):  # The parent has gone.
+        pass
+
+
+def _perform(message: bytes) -> bytes:
+    try:
+        function, arguments, keywords = pickle.loads(message)
+        return bytes(dumps((None, function(*arguments, **keywords))))
+    except BaseException as error:
+        report = traceback.format_exc()
+        try:
+            pickle.loads(reply := bytes(dumps((report, error))))
+        except Exception:
+            stand_in = WorkerError(f"the task raised {error!r}, which cannot be sent back")
+            return bytes(dumps((report, stand_in)))
+        return reply
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            if stream is not None and not stream.closed:
+                stream.flush()

@@ -1,0 +1,256 @@
+"""The waist: a selector and an environment in, a Selection out. Every way in comes through here."""
+
+from __future__ import annotations
+
+import time
+
+from devsel import _record, _request, _variables, backends
+from devsel._choose import Facts, choose
+from devsel._device import Device, changed, shown
+from devsel._errors import NoDeviceError
+from devsel._inventory import Inventory, by_backend, meant_by
+from devsel._match import refuse_repeats
+from devsel._ranks import local_rank, too_few
+from devsel._selection import Selection
+from devsel._selector import Selector, Term
+from devsel._text import quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Literal
+
+    from devsel._choose import Verdict
+    from devsel._claims._locks import Claim
+    from devsel._device import Changes, Environment
+    from devsel._match import Match
+    from devsel._options import Options
+    from devsel._picker import Picker
+
+    Failures = list[tuple[list[Term], str]]
+
+_MOST_EXPLAINED = 16
+
+
+class Choice:
+    """The devices that a selector came to, in its order, and why. The caller owns `claim`."""
+
+    def __init__(self, selector: Selector, matches: list[Match], claim: Claim | None) -> None:
+        self.selector = selector
+        self.matches = matches
+        self.claim = claim
+        self.devices: list[Device] = []
+        self.reasons: dict[Device, str] = {}
+        self.unmet: list[str] = []  # Why each earlier choice was passed over.
+        self.notes: list[str] = []  # Warnings.
+
+    def release(self, *, keep: Claim | None = None) -> None:
+        if self.claim:
+            self.claim.release(keep=keep)
+
+
+class Resolver:
+    """Serves one request.
+
+    `live` is the environment as it is. `origin` holds the variables as they were before this
+    process first changed them, and numbers count in the environment that this gives back.
+    """
+
+    def __init__(self, live: Environment, options: Options, origin: Changes) -> None:
+        self.live = live
+        self.options = options
+        self.env = changed(live, origin)
+        self.inventory = Inventory(self.env)
+        self.given = Selection._recorded(self.env)
+        self.rank = local_rank(self.env)
+        self._leases = self.env.get(_record.LEASES, "")
+        self._count_inside(self.given)
+
+    def choose(
+        self,
+        value: object,
+        claim: Literal["nothing", "picks", "all"] = "nothing",
+        held: Claim | None = None,
+    ) -> Choice:
+        """`held` is this process's own claim, which is no obstacle and is kept where it fits."""
+        selector = _request.read(value, self.live)
+        if isinstance(value, Selection):
+            self._count_inside(value)
+            self._leases = value._leases or self._leases
+        choices = [plain for terms in selector.choices for plain in self._without_auto(terms)]
+        choice: Choice | None
+        if claim == "all" or any(term.by_load for terms in choices for term in terms):
+            choice = self._pick(selector, choices, claim, held)
+        else:
+            choice = self._first_met(selector, choices, None)
+        assert choice is not None
+        if held:
+            choice.claim = held.carry_over(choice.claim, choice.devices)
+        return choice
+
+    def selection(self, choice: Choice, *, hide: bool = True, key: str = "") -> Selection:
+        """What makes `choice` so. With `hide` off, the variables stay as they were given."""
+        selection = self._build(choice, choice.devices, self._passed_on(choice) if hide else None)
+        private = any(m.term.pick for m in choice.matches) or bool(self.rank and self.rank.bound)
+        key = key or str(choice.selector)
+        return selection._made_by(key, self.rank, by_rank=choice.selector.by_rank, private=private)
+
+    def worker_selection(self, choice: Choice, devices: list[Device]) -> Selection:
+        """What gives a worker `devices` for its own."""
+        return self._build(choice, devices, {})._made_by("", self.rank, by_rank=False, private=True)
+
+    def too_late_for(self, selection: Selection) -> str | None:
+        return _variables.too_late(
+            selection._devices, selection._variables, self.inventory, self.live
+        )
+
+    def settle(self, env: Environment) -> None:
+        """Note that each runtime of this process shows, or will show, what `env` says."""
+        for backend in backends._backends.values():
+            backend._settled = env
+
+    def _count_inside(self, selection: Selection | None) -> None:
+        """What was already this rank's alone is not split among the ranks again."""
+        if self.rank and selection and selection._is_private_to(self.rank):
+            self.rank.bound = True
+
+    def _without_auto(self, terms: list[Term]) -> list[list[Term]]:
+        if terms[0].backend != "auto":
+            return [terms]
+        pick = terms[0].pick or (None if self.rank else "best")
+        return [[terms[0].replace(backend="gpu", pick=pick)], [Term("cpu")]]
+
+    def _pick(
+        self, selector: Selector, choices: list[list[Term]], claim: str, held: Claim | None
+    ) -> Choice:
+        from devsel._picker import Picker
+
+        patience = 0 if claim == "nothing" else self.options.wait
+        deadline = time.monotonic() + patience
+        picker = Picker(self.inventory, self._leases, held, claim)
+        try:
+            while (choice := self._first_met(selector, choices, picker)) is None:
+                if time.monotonic() >= deadline:
+                    raise picker.busy(quoted(str(selector)), patience)
+                picker.wait(quoted(str(selector)), deadline)
+        finally:
+            picker.close()
+        choice.notes += picker.notes
+        return choice
+
+    def _first_met(
+        self, selector: Selector, choices: list[list[Term]], picker: Picker | None
+    ) -> Choice | None:
+        """None if some choice is only busy. If none can ever be met, that is an error."""
+        failures: Failures = []
+        for terms in choices:
+            try:
+                matches = [self.inventory.match(term) for term in terms]
+                refuse_repeats([device for match in matches for device in match.candidates])
+                met = (
+                    picker.attempt(matches)
+                    if picker
+                    else ([choose(m, Facts(0)) for m in matches], None)
+                )
+            except NoDeviceError as error:
+                failures.append((terms, str(error)))
+                continue
+            if met:
+                return self._filled(Choice(selector, matches, met[1]), met[0], failures)
+            failures.append((terms, "too few devices are free"))
+        if picker and picker.is_busy:
+            return None
+        raise self._no_device(selector, failures[:_MOST_EXPLAINED])
+
+    def _filled(self, choice: Choice, verdicts: list[Verdict], failures: Failures) -> Choice:
+        for match, verdict in zip(choice.matches, verdicts, strict=True):
+            taken = verdict.taken
+            choice.reasons |= match.reasons | verdict.reasons
+            if self.rank and match.term.pick == "rank":
+                taken = self.rank.share(taken, match.term.count)
+                choice.reasons |= dict.fromkeys(verdict.taken, "another rank's share")
+                choice.reasons |= dict.fromkeys(taken, f"the share of {self.rank}")
+                choice.notes += self._wrapping(match.term, verdict.taken, match.term.count or 1)
+            choice.devices += taken
+        if not any(match.term.pick for match in choice.matches):
+            choice.notes += self._wrapping(choice.matches[0].term, choice.devices, 1)
+        choice.unmet = [f"{Selector([terms])}: {why}" for terms, why in failures]
+        # Falling past a vendor is right, but not silently when its driver is to blame.
+        faults = self.inventory.faults(meant_by([term for terms, _ in failures for term in terms]))
+        choice.notes += [f"using {choice.devices[0]}, but {fault}" for fault in faults]
+        return choice
+
+    def _wrapping(self, term: Term, devices: list[Device], each: int) -> list[str]:
+        rank, backend = self.rank, devices[0].backend
+        if rank is None or backend == "cpu" or not rank.wraps(len(devices), each):
+            return []
+        if len(devices) == 1:
+            masked = backends._get(backend)._masks_in(self.env)
+            came_bound = masked and len(shown(self.inventory.of(backend))) == 1 and not self.given
+            names_its_own = term.which and (
+                isinstance(term.which[0], Device) or devices[0].index == rank.index
+            )
+            if came_bound or (names_its_own and not term.pick):
+                return []
+        return [too_few(rank, devices, picked=bool(self.given and self.given._by_rank))]
+
+    def _no_device(self, selector: Selector, failures: Failures) -> NoDeviceError:
+        head = f"cannot select {quoted(str(selector))}:"
+        causes = [f"  {Selector([terms])}: {why}." for terms, why in failures]
+        lines = [head, *causes] if failures[1:] else [f"{head} {failures[0][1]}."]
+        advice = self.inventory.advice([term for terms, _ in failures for term in terms])
+        return NoDeviceError("\n".join(lines + advice))
+
+    def _passed_on(self, choice: Choice) -> Changes:
+        """A process that is no rank leaves the split to its children, who count inside it."""
+        if self.rank or not any(match.term.pick == "rank" for match in choice.matches):
+            return {}
+        terms = {}
+        for match in choice.matches:
+            term = Term(match.candidates[0].backend)
+            split = term.replace(pick="rank", count=match.term.count)
+            terms[term.backend] = split if match.term.pick == "rank" else term
+        layer: Changes = {"DEVSEL_LAYER": "driver"} if self.options.layer == "driver" else {}
+        return {"DEVSEL": str(Selector([list(terms.values())])), **layer}
+
+    def _build(self, choice: Choice, devices: list[Device], extra: Changes | None) -> Selection:
+        """With `extra` None, nothing is hidden."""
+        groups = by_backend(devices)
+        if extra is None:
+            # An earlier use() is undone, unless a runtime has already acted on it.
+            started = any(b.started(self.live) for b in _variables.involved(groups))
+            env = self.live if started else self.env
+            visible = {name: _here(name, own, env) for name, own in groups.items()}
+            written: Changes = {}
+        else:
+            env = self.env
+            visible = {n: backends._get(n)._ordered(own, env) for n, own in groups.items()}
+            devices = [device for own in visible.values() for device in own]
+            written = _variables.showing(devices, self.inventory, self.options.layer)
+        variables = _variables.values(groups, env) | written
+        changes = {
+            name: value
+            for name, value in variables.items()
+            if written.get(name) is not None or value != self.live.get(name)
+        }
+        leases = [self._leases, *(choice.claim.leases() if choice.claim else ())]
+        earlier = Selection._recorded(self.live, even_if_stale=True)
+        return Selection(
+            devices,
+            [backends._get(d.backend)._torch_name(d, visible[d.backend]) for d in devices],
+            changes | (extra or {}),
+            variables,
+            leases=",".join(filter(None, leases)),
+            layer="" if extra is None else self.options.layer,
+            history=earlier._history if earlier else [],
+        )
+
+
+def _here(name: str, chosen: list[Device], env: Environment) -> list[Device]:
+    visible = backends._get(name)._here(env)
+    for device in chosen:
+        if device not in visible:
+            raise NoDeviceError(
+                f"the runtime in this process does not show {device}, and hide=False cannot "
+                "change that. Select it with hide=True, before the runtime starts."
+            )
+    return visible

@@ -1,0 +1,38 @@
+"""What `import devsel` does. The start-up hook is no more than that import."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from devsel import _process, _start, _system  # noqa: F401 (_start notes how the process began)
+
+
+def start() -> None:
+    _process.resume()
+    if not os.environ.get("DEVSEL") and "_devsel_boot" not in sys.modules:
+        return
+    import _devsel_boot
+
+    if _devsel_boot.exempt():
+        return
+    later = _folders_still_to_come() if _devsel_boot.starting else []
+    sys.path += later
+    try:
+        _process.apply_pending()
+        _process.current()
+    finally:
+        for folder in later:
+            sys.path.remove(folder)
+
+
+def _folders_still_to_come() -> list[str]:
+    """The hook runs part-way through `site`, and torch or pynvml may lie in a later folder."""
+    import site
+
+    venv = _system.read(os.path.join(sys.prefix, "pyvenv.cfg")).lower().replace(" ", "")
+    if "include-system-site-packages=false" in venv:
+        return []
+    user = [] if sys.flags.no_user_site else [site.getusersitepackages()]
+    folders = [*user, *site.getsitepackages([sys.base_prefix])]
+    return [folder for folder in folders if folder not in sys.path]

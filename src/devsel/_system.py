@@ -1,0 +1,86 @@
+"""Reading /proc and /sys, where any file may be missing or closed to this user."""
+
+from __future__ import annotations
+
+import os
+
+from devsel._text import is_number
+
+
+def read(path: str) -> str:
+    """The file's text, or "" if it cannot be read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read()).strip()
+    except OSError:
+        return ""
+
+
+def read_number(path: str) -> int | None:
+    text = read(path)
+    return int(text) if is_number(text) else None
+
+
+def entries(directory: str) -> list[str]:
+    try:
+        return os.listdir(directory)
+    except OSError:
+        return []
+
+
+def numbered_entries(directory: str) -> list[int]:
+    return sorted(int(name) for name in entries(directory) if is_number(name))
+
+
+def status(pid: int | str) -> list[str]:
+    """The fields of /proc/PID/stat from the state on. The name before it may hold anything."""
+    return read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+def is_forked() -> bool:
+    """Whether this process was forked, and has not executed a program since."""
+    fields = status("self")
+    return bool(fields and int(fields[6]) & 0x40)  # PF_FORKNOEXEC
+
+
+def starting_environment() -> dict[str, str] | None:
+    """The environment that this process was given. None if unknown: setproctitle wipes it."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            pairs = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")[:-1]]
+    except OSError:
+        return None
+    intact = pairs and all(name and equals for name, equals, _ in pairs)
+    return {name: value for name, _, value in pairs} if intact else None
+
+
+def mapped_files() -> set[str]:
+    lines = read("/proc/self/maps").splitlines()
+    return {line[line.index("/") :] for line in lines if "/" in line}
+
+
+def has_open(path: str) -> bool:
+    for descriptor in entries("/proc/self/fd"):
+        try:
+            if os.readlink(f"/proc/self/fd/{descriptor}") == path:
+                return True
+        except OSError:  # Closed since the listing, like the listing's own.
+            pass
+    return False
+
+
+def escape(text: str) -> str:
+    """Text as letters, digits and a few signs, safe in a file name or between separators."""
+    return "".join(
+        chr(octet) if chr(octet) in _SAFE else f"%{octet:02X}"
+        for octet in text.encode(errors="surrogatepass")
+    )
+
+
+def unescape(text: str) -> str:
+    first, *rest = text.split("%")
+    octets = first.encode() + b"".join(bytes.fromhex(p[:2]) + p[2:].encode() for p in rest)
+    return octets.decode(errors="surrogatepass")
+
+
+_SAFE = frozenset("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.:")

@@ -1,0 +1,42 @@
+"""Small pieces of wording that errors, warnings and tables share."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """Text from outside, with nothing left in it that a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def quoted(text: str) -> str:
+    return f"'{printable(text)}'" if len(text) <= 120 else f"'{printable(text[:117])}...'"
+
+
+def listed(items: Iterable[object], most: int = 16) -> str:
+    words = [str(item) for item in items]
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if words[most:] else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+def size(octets: int) -> str:
+    return f"{octets / 2**30:.1f} GiB" if octets >= 2**30 else f"{octets / 2**20:.0f} MiB"
+
+
+def is_number(text: str) -> bool:
+    """Whether this is ASCII digits, and few enough for `int`, which refuses very long ones."""
+    return text.isascii() and text.isdigit() and len(text) < 20
+
+
+def say(message: str) -> None:
+    if sys.stderr is not None:
+        sys.stderr.write(f"devsel: {message}\n")  # One write, since ranks share the stream.
+        sys.stderr.flush()

@@ -1,0 +1,155 @@
+"""Asking a driver a question, when it may hang, crash or stay started afterwards."""
+
+from __future__ import annotations
+
+import _thread
+import marshal
+import os
+import sys
+import time
+
+from devsel._errors import NoDeviceError
+from devsel._options import probe_timeout
+from devsel._text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, TypeVar
+
+    from devsel._device import Environment
+
+    T = TypeVar("T")
+
+_PROBES = os.path.join(os.path.dirname(__file__), "_probes")
+
+# Drivers print as they please, so the answer gets a descriptor of its own. `_exit` skips their
+# exit handlers, which can hang.
+_RUNNER = """
+import marshal, os, sys
+answers = open(os.dup(1), "wb")
+os.dup2(2, 1)
+module, function = sys.argv[1].split(".")
+sys.path += sys.argv[2:]
+try:
+    answer = True, getattr(__import__("probe_" + module), function)()
+except Exception as error:
+    answer = False, str(error) or repr(error)
+answers.write(marshal.dumps(answer))
+answers.flush()
+os._exit(0)
+"""
+
+
+def in_child(question: str, driver: str, env: Environment) -> Any:
+    """The result of `module.function`, from `_probes/probe_<module>.py`, run under `env`."""
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise NoDeviceError(
+            f"asking {driver} needs a Python interpreter, and this program has none"
+        )
+    # -S keeps the start-up hook out of the child.
+    command = [sys.executable, "-I", "-S", "-c", _RUNNER, question, _PROBES]
+    command += [path for path in sys.path if isinstance(path, str) and path]
+    try:
+        output, status = _run(command, env, probe_timeout(env))
+    except TimeoutError:
+        raise _silent(driver, env) from None
+    except OSError as error:
+        raise NoDeviceError(f"cannot start a process to ask {driver}: {error}") from None
+    try:
+        succeeded, answer = marshal.loads(output)
+    except (EOFError, ValueError, TypeError):
+        how = f"signal {-status}" if status < 0 else f"exit status {status}"
+        raise NoDeviceError(f"{driver} crashed ({how}). Check the driver's install.") from None
+    if not succeeded:
+        raise NoDeviceError(f"{driver} failed: {printable(answer)}")
+    return answer
+
+
+def in_time(question: Callable[[], T], driver: str, env: Environment) -> T:
+    """The result of `question`, run on a thread that is given up on if the driver hangs."""
+    answers: list[T] = []
+    errors: list[BaseException] = []
+    pending = _thread.allocate_lock()
+
+    def ask() -> None:
+        try:
+            answers.append(question())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            pending.release()
+
+    pending.acquire()
+    try:
+        _thread.start_new_thread(ask, ())
+    except RuntimeError:  # No thread can be had, as at exit.
+        return question()
+    if not pending.acquire(timeout=probe_timeout(env)):
+        raise _silent(driver, env)
+    if errors:
+        raise errors[0]
+    return answers[0]
+
+
+def _silent(driver: str, env: Environment) -> NoDeviceError:
+    return NoDeviceError(
+        f"{driver} did not answer within {probe_timeout(env):g} s. "
+        "Check the driver, or allow it longer with DEVSEL_PROBE_TIMEOUT."
+    )
+
+
+if sys.platform == "win32":
+
+    def _run(command: list[str], env: Environment, timeout: float) -> tuple[bytes, int]:
+        import subprocess
+
+        try:
+            child = subprocess.run(command, env=env, capture_output=True, timeout=timeout)
+        except subprocess.TimeoutExpired:
+            raise TimeoutError from None
+        return child.stdout, child.returncode
+
+else:
+
+    def _run(command: list[str], env: Environment, timeout: float) -> tuple[bytes, int]:
+        """As `subprocess.run`, which costs as much to import as the child does to run."""
+        reader, writer = os.pipe()
+        with open(reader, "rb", buffering=0) as pipe:
+            try:
+                streams = [
+                    (os.POSIX_SPAWN_DUP2, writer, 1),
+                    (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                    (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
+                ]
+                pid = os.posix_spawn(command[0], command, env, file_actions=streams)
+            finally:
+                os.close(writer)
+            try:
+                output = _read_all(pipe.fileno(), time.monotonic() + timeout)
+            except BaseException:
+                os.kill(pid, 9)
+                _reap(pid)
+                raise
+        return output, _reap(pid)
+
+    def _read_all(descriptor: int, deadline: float) -> bytes:
+        import select
+
+        output, poll = b"", select.poll()
+        poll.register(descriptor, select.POLLIN)
+        while poll.poll(max(deadline - time.monotonic(), 0) * 1000):
+            if not (chunk := os.read(descriptor, 1 << 16)):
+                return output
+            output += chunk
+        raise TimeoutError
+
+    def _reap(pid: int) -> int:
+        """A process stuck inside a kernel driver outlives SIGKILL, so the wait is bounded."""
+        deadline = time.monotonic() + 2
+        try:
+            while not (result := os.waitpid(pid, os.WNOHANG))[0] and time.monotonic() < deadline:
+                time.sleep(0.0002)
+        except ChildProcessError:  # The program ignores SIGCHLD.
+            return 0
+        return os.waitstatus_to_exitcode(result[1])

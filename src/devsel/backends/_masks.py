@@ -1,0 +1,43 @@
+"""What the vendors' lists of device numbers have in common."""
+
+from __future__ import annotations
+
+from devsel._text import counted, is_number, quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from devsel._device import Environment
+
+C_SPACE = " \t\n\v\f\r"
+_NOTHING = ("", "-1", "none", "nodevfiles", "void")
+
+
+def is_plain_number(text: str) -> bool:
+    """Whether every vendor reads this as the number that it looks like."""
+    return is_number(text) and str(int(text)) == text
+
+
+def misreading(name: str, env: Environment, reads: int, exist: int) -> list[tuple[str, str]]:
+    """A finding if `name`, which leaves `reads` of `exist` devices, seems to name others."""
+    value = env.get(name)
+    if value is None or value.strip().lower() in _NOTHING:
+        return []
+    entries = [entry.strip(C_SPACE + "'\"[]()") for entry in value.split(",")]
+    entries = [entry for entry in entries if entry]
+    names_one = [is_number(e.replace(".", "", 1)) or e[:4] in ("GPU-", "MIG-") for e in entries]
+    if all(names_one) and reads >= len(entries):
+        return []
+    finding = f"{name}={quoted(value)} leaves {counted(reads, 'device')} of {exist}"
+    if any(is_number(entry) and int(entry) >= exist for entry in entries):
+        return [
+            (
+                f"{finding}: it holds numbers that do not exist here",
+                "Count from 0. Inside a container or a cgroup the host's numbers do not apply.",
+            )
+        ]
+    return [
+        (
+            f"{finding}, which is not what it seems to say",
+            "Write distinct numbers and commas only, such as 0,1,2,3, or unset it and use DEVSEL.",
+        )
+    ]

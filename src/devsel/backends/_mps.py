@@ -1,0 +1,28 @@
+"""Apple's GPU, and the smallest backend there can be. No variable selects or hides it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from devsel._device import Device
+from devsel.backends._base import Backend
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from devsel._device import Changes, Environment
+
+
+class Mps(Backend):
+    name = "mps"
+
+    def present(self, env: Environment) -> bool:
+        return sys.platform == "darwin" and os.uname().machine == "arm64"
+
+    def devices(self, env: Environment) -> list[Device]:
+        return [Device("mps", 0, name="Apple GPU", integrated=True)]
+
+    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+        return {}

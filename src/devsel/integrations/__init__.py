@@ -1,0 +1,1 @@
+"""devsel for other tools. `devsel.integrations.dask` is the public one."""
