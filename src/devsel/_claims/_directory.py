@@ -32,14 +32,13 @@ class UnusableError(DevselError):
 class Directory:
     def __init__(self, env: Environment, *, create: bool) -> None:
         self.path = env.get("DEVSEL_LOCK_DIR") or _DEFAULT
-        # Anybody could have put a link at the default path; only the user names another.
-        flags = os.O_RDONLY | os.O_DIRECTORY | (os.O_NOFOLLOW if self.path == _DEFAULT else 0)
-        try:
-            if create and not os.path.lexists(self.path):
-                _make_shared(self.path)
-            self.descriptor = _patiently(self.path, flags, None)
-        except OSError as error:
-            raise self.unusable("", error.strerror) from None
+        self.descriptor = self._find(create=create)
+
+    def refresh(self) -> None:
+        """During a long wait, a cleaner may remove the whole directory."""
+        if not os.fstat(self.descriptor).st_nlink:
+            removed, self.descriptor = self.descriptor, self._find(create=True)
+            close(removed)
 
     def close(self) -> None:
         close(self.descriptor)
@@ -88,6 +87,16 @@ class Directory:
         except OSError:
             return False
         return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+    def _find(self, *, create: bool) -> int:
+        # Anybody could have put a link at the default path; only the user names another.
+        flags = os.O_RDONLY | os.O_DIRECTORY | (os.O_NOFOLLOW if self.path == _DEFAULT else 0)
+        try:
+            if create and not os.path.lexists(self.path):
+                _make_shared(self.path)
+            return _patiently(self.path, flags, None)
+        except OSError as error:
+            raise self.unusable("", error.strerror) from None
 
     def unusable(self, name: str, why: object) -> UnusableError:
         if name and os.path.lexists(path := os.path.join(self.path, name)):

@@ -86,6 +86,7 @@ class Ledger:
         claim.release(keep=self._held)
 
     def wait_for(self, devices: Iterable[Device]) -> None:
+        self.directory.refresh()
         self.queue.wait_for({mark for device in devices for mark in self.target(device).marks})
 
     def enter_gate(self) -> None:
@@ -93,6 +94,7 @@ class Ledger:
 
         The device locks exclude without it. A process that is stopped inside is not waited for.
         """
+        self.directory.refresh()
         try:
             self._gate = self.directory.open("gate.lock")
         except _directory.UnusableError:

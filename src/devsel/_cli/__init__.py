@@ -11,9 +11,11 @@ from devsel._text import say
 
 def main() -> int:
     try:
-        status = _dispatch(sys.argv[1:])
-        if sys.stdout is not None:
-            sys.stdout.flush()
+        try:
+            return _dispatch(sys.argv[1:])
+        finally:
+            if sys.stdout is not None:
+                sys.stdout.flush()
     except DevselError as error:
         say(str(error))
         return error._exit_status
@@ -22,7 +24,6 @@ def main() -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python's last flush would fail as well.
         return 141
-    return status
 
 
 def _dispatch(words: list[str]) -> int:

@@ -37,7 +37,7 @@ class Cuda(Backend):
         self._started_before_fork = False
 
     def present(self, env: Environment) -> bool:
-        return _libraries.installed(env, _NVML, _LIBCUDA)
+        return os.path.exists("/dev/nvidiactl") or _libraries.installed(env, _NVML, _LIBCUDA)
 
     def devices(self, env: Environment) -> list[Device]:
         if env.get(MASK) in ("", "-1"):

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
     from devsel._device import Environment
 
-_DEFAULT_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib")
+_MULTIARCH = getattr(sys.implementation, "_multiarch", "")
+_DEFAULT_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", f"/usr/lib/{_MULTIARCH}")
 
 
 def installed(env: Environment, *names: str) -> bool:

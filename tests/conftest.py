@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from rig import supplies
+from rig.host import Host
+from rig.machines import MACHINES
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--real-gpus",
+        action="store_true",
+        help="aim the conformance suite at this machine's own GPUs",
+    )
+
+
+def _skip_if_unavailable():
+    """What cannot be had here is a skip that names it, and in CI a failure."""
+    try:
+        return (yield)
+    except supplies.Unavailable as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+pytest_runtest_setup = pytest_runtest_call = pytest.hookimpl(wrapper=True)(_skip_if_unavailable)
+
+
+@pytest.fixture
+def on(tmp_path):
+    """`on("nvidia")` is a host with that machine's devices, and a lock directory of its own."""
+    hosts = []
+
+    def make(machine):
+        machine = MACHINES[machine] if isinstance(machine, str) else machine
+        if machine and machine.intel:
+            supplies.require_module("dpctl")
+        hosts.append(Host(machine, tmp_path / f"host{len(hosts)}"))
+        return hosts[-1]
+
+    yield make
+    for host in hosts:
+        host.close()

@@ -1,0 +1,167 @@
+/* A stand-in for libcuda.so.1 that lists devices and runs nothing.
+ * How it reads CUDA_VISIBLE_DEVICES is a model of the real driver, not evidence about it. */
+#include "nvidia_machine.h"
+#include <signal.h>
+
+enum { SUCCESS, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101, NOT_SUPPORTED = 801 };
+enum { ATTRIBUTE_INTEGRATED = 18, ATTRIBUTE_BUS = 33 };
+enum { FIRST_RELEASE_WITH_SEVERAL_INSTANCES = 570 };
+
+typedef struct { Device *at[MOST_DEVICES]; unsigned count; } List;
+
+static List visible;
+static int start_status = NOT_INITIALIZED;
+static pid_t started_by;
+
+#define REQUIRE_STARTED if (start_status || started_by != getpid()) return NOT_INITIALIZED
+#define REQUIRE_DEVICE \
+    REQUIRE_STARTED; \
+    if (ordinal >= visible.count) return INVALID_DEVICE; \
+    Device *device = visible.at[ordinal]
+
+static List cards_in_cuda_order(void) {
+    const char *order = getenv("CUDA_DEVICE_ORDER");
+    bool fastest_first = !order || strcmp(order, "PCI_BUS_ID") != 0;
+    List cards = {0};
+    EACH_DEVICE(card) {
+        if (card->card || card->lost) continue;
+        unsigned place = cards.count++;
+        for (; fastest_first && place && cards.at[place - 1]->speed < card->speed; place--)
+            cards.at[place] = cards.at[place - 1];
+        cards.at[place] = card;
+    }
+    return cards;
+}
+
+static Device *by_uuid_prefix(const char *entry) {
+    Device *found = NULL;
+    EACH_DEVICE(device) {
+        if (device->lost || strncmp(device->uuid, entry, strcspn(entry, ",")) != 0) continue;
+        if (found) return NULL;
+        found = device;
+    }
+    return found;
+}
+
+static Device *by_number(const char *entry, const List *cards) {
+    char *end;
+    unsigned long index = strtoul(entry, &end, 10);
+    return end != entry && index < cards->count ? cards->at[index] : NULL;
+}
+
+/* The first bad entry ends the list. A repeated one spoils all of it. */
+static bool read_mask(const char *mask, const List *cards, List *named) {
+    bool holds_uuids = strncmp(mask, "GPU-", 4) == 0 || strncmp(mask, "MIG-", 4) == 0;
+    for (const char *entry = mask;; entry++) {
+        Device *device = holds_uuids ? by_uuid_prefix(entry) : by_number(entry, cards);
+        if (!device) return true;
+        for (unsigned i = 0; i < named->count; i++)
+            if (named->at[i] == device) return false;
+        named->at[named->count++] = device;
+        if (!(entry = strchr(entry, ','))) return true;
+    }
+}
+
+static bool shows_instance_of(const Device *mig) {
+    for (unsigned i = 0; i < visible.count; i++)
+        if (visible.at[i]->card == mig->card && visible.at[i]->instance == mig->instance) return true;
+    return false;
+}
+
+/* On old drivers one MIG device hides all else. On new ones each GPU instance gives one device. */
+static void show(const List *named) {
+    for (unsigned i = 0; i < named->count; i++) {
+        Device *wanted = named->at[i];
+        if (!wanted->card && !wanted->in_mig_mode) visible.at[visible.count++] = wanted;
+        EACH_DEVICE(mig) {
+            if (!mig->card || (mig != wanted && mig->card != wanted)) continue;
+            if (machine.release < FIRST_RELEASE_WITH_SEVERAL_INSTANCES) {
+                visible = (List){{mig}, 1};
+                return;
+            }
+            if (!shows_instance_of(mig)) visible.at[visible.count++] = mig;
+        }
+    }
+}
+
+static int start(void) {
+    if (!read_machine()) return NO_DEVICE;
+    if (machine.cuda_crashes) raise(SIGSEGV);
+    if (machine.cuda_ms) usleep(1000 * machine.cuda_ms);
+    if (machine.cuda_error) return machine.cuda_error;
+    const char *mask = getenv("CUDA_VISIBLE_DEVICES");
+    List cards = cards_in_cuda_order(), named = {0};
+    if (mask && !read_mask(mask, &cards, &named)) return INVALID_DEVICE;
+    show(mask ? &named : &cards);
+    return visible.count ? SUCCESS : NO_DEVICE;
+}
+
+/* The variables are read once, and a child forked afterwards can never use the driver. */
+API int cuInit(unsigned flags) {
+    if (!started_by) {
+        started_by = getpid();
+        start_status = start();
+    }
+    return started_by == getpid() ? start_status : NOT_INITIALIZED;
+}
+
+API int cuDeviceGetCount(int *count) {
+    REQUIRE_STARTED;
+    *count = visible.count;
+    return SUCCESS;
+}
+
+API int cuDeviceGet(int *handle, unsigned ordinal) {
+    REQUIRE_STARTED;
+    *handle = ordinal;
+    return ordinal < visible.count ? SUCCESS : INVALID_DEVICE;
+}
+
+API int cuDeviceGetName(char *out, int room, unsigned ordinal) {
+    REQUIRE_DEVICE;
+    snprintf(out, room, "%s", device->name);
+    return SUCCESS;
+}
+
+API int cuDeviceGetUuid_v2(unsigned char out[16], unsigned ordinal) {
+    REQUIRE_DEVICE;
+    const char *digits = device->uuid + strlen("GPU-");
+    for (int i = 0; i < 16; i++, digits += 2) {
+        if (*digits == '-') digits++;
+        sscanf(digits, "%2hhx", &out[i]);
+    }
+    return SUCCESS;
+}
+ALIAS(cuDeviceGetUuid, cuDeviceGetUuid_v2);
+
+API int cuDeviceGetPCIBusId(char *out, int room, unsigned ordinal) {
+    REQUIRE_DEVICE;
+    snprintf(out, room, "0000:%02X:00.0", device->bus);
+    return SUCCESS;
+}
+
+API int cuDeviceTotalMem_v2(size_t *bytes, unsigned ordinal) {
+    REQUIRE_DEVICE;
+    *bytes = device->total * MIB;
+    return SUCCESS;
+}
+
+API int cuDeviceGetAttribute(int *value, int attribute, unsigned ordinal) {
+    REQUIRE_DEVICE;
+    *value = attribute == ATTRIBUTE_INTEGRATED ? device->unified
+           : attribute == ATTRIBUTE_BUS        ? device->bus
+                                               : 0;
+    return SUCCESS;
+}
+
+/* torch also asks for these. */
+
+API int cuDriverGetVersion(int *version) { *version = 13000; return SUCCESS; }
+API int cuGetExportTable(const void **table, const void *id) { *table = NULL; return NOT_SUPPORTED; }
+
+API int cuDevicePrimaryCtxGetState(unsigned ordinal, unsigned *flags, int *is_active) {
+    REQUIRE_STARTED;
+    *flags = 0;
+    *is_active = true;
+    return SUCCESS;
+}

@@ -1,0 +1,106 @@
+/* The made-up NVIDIA machine that the stand-in NVML, libcuda and nvidia-smi share.
+ *
+ * It is read from the file that $STANDIN_NVIDIA names, which machines.py writes. Each line is
+ * "driver", "gpu" or "mig" (an instance of the gpu above it), then tab-separated key=value pairs.
+ * GPUs are in PCI order, which is NVML's. */
+#pragma once
+#define _GNU_SOURCE
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define API __attribute__((visibility("default")))
+#define ALIAS(name, target) API __typeof__(target) name __attribute__((alias(#target)))
+#define MIB (1ULL << 20)
+
+enum { MOST_DEVICES = 128 };
+enum { DEFAULT_MODE = 0, PROHIBITED = 2, EXCLUSIVE = 3 };
+
+typedef struct Device {
+    char name[96], uuid[96];
+    unsigned index, bus;
+    unsigned total, used; /* MiB */
+    unsigned utilization, mode;
+    unsigned pid;      /* the one process on it, or 0 */
+    unsigned speed;    /* CUDA's default order puts the fastest first */
+    unsigned links;    /* a bit for each card at the other end of an NVLink */
+    unsigned instance; /* the GPU instance that a MIG device belongs to */
+    bool lost, unified, in_mig_mode;
+    struct Device *card; /* of a MIG device */
+} Device;
+
+static struct {
+    Device devices[MOST_DEVICES]; /* cards and MIG devices */
+    Device *cards[MOST_DEVICES];
+    unsigned device_count, card_count;
+    unsigned release, nvml_error, cuda_error, nvml_ms, cuda_ms, cuda_crashes;
+} machine;
+
+static const char *value_of(const char *line, const char *key) {
+    char pattern[40];
+    snprintf(pattern, sizeof pattern, "\t%s=", key);
+    const char *found = strstr(line, pattern);
+    return found ? found + strlen(pattern) : "";
+}
+
+static unsigned number(const char *line, const char *key) {
+    return strtoul(value_of(line, key), NULL, 10);
+}
+
+static void copy_text(char out[96], const char *line, const char *key) {
+    const char *value = value_of(line, key);
+    snprintf(out, 96, "%.*s", (int)strcspn(value, "\t\n"), value);
+}
+
+static void read_driver(const char *line) {
+    machine.release = number(line, "release");
+    machine.nvml_error = number(line, "nvml_error");
+    machine.cuda_error = number(line, "cuda_error");
+    machine.nvml_ms = number(line, "nvml_ms");
+    machine.cuda_ms = number(line, "cuda_ms");
+    machine.cuda_crashes = number(line, "cuda_crashes");
+}
+
+static void read_device(const char *line) {
+    Device *device = &machine.devices[machine.device_count++];
+    if (strncmp(line, "mig", 3) == 0) {
+        device->card = machine.cards[machine.card_count - 1];
+        device->card->in_mig_mode = true;
+        device->bus = device->card->bus;
+    } else {
+        device->index = machine.card_count;
+        device->bus = number(line, "bus");
+        machine.cards[machine.card_count++] = device;
+    }
+    copy_text(device->name, line, "name");
+    copy_text(device->uuid, line, "uuid");
+    device->total = number(line, "total");
+    device->used = number(line, "used");
+    device->utilization = number(line, "utilization");
+    device->mode = number(line, "mode");
+    device->pid = number(line, "pid");
+    device->speed = number(line, "speed");
+    device->links = number(line, "links");
+    device->instance = number(line, "instance");
+    device->lost = number(line, "lost");
+    device->unified = number(line, "unified");
+}
+
+/* Reading it again keeps every handle valid, so a test may change the load under a waiter. */
+static bool read_machine(void) {
+    const char *path = getenv("STANDIN_NVIDIA");
+    FILE *file = path ? fopen(path, "re") : NULL;
+    if (!file) return false;
+    machine.device_count = machine.card_count = 0;
+    for (char line[1024]; fgets(line, sizeof line, file);) {
+        if (strncmp(line, "driver", 6) == 0) read_driver(line);
+        else if (machine.device_count < MOST_DEVICES) read_device(line);
+    }
+    fclose(file);
+    return true;
+}
+
+#define EACH_DEVICE(name) \
+    for (Device *name = machine.devices; name < machine.devices + machine.device_count; name++)

@@ -1,0 +1,179 @@
+"""Running real processes on a made-up machine."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import asdict
+from pathlib import Path
+
+from rig import supplies, sysfs
+
+WITNESS = Path(__file__).with_name("witness")
+BIN = Path(sys.executable).parent
+PATIENCE = 180  # seconds, after which a process counts as hung
+
+# Variables of the machine that runs the tests, which must not reach the made-up one.
+_OURS = ("DEVSEL", "_DEVSEL", "CUDA_", "HIP_", "ROCR_", "ZE_", "ONEAPI_", "SYCL_", "JAX_", "OCL_")
+_OURS += ("SLURM_", "LOCAL_", "OMPI_", "MPI_", "PALS_", "FLUX_", "PYTEST_", "PYTHON", "NO_COLOR")
+
+_MOUNT = """
+tree=$1 preload=$2; shift 2
+mount --rbind /sys/devices/system "$tree/sys/devices/system"
+for node in null zero random urandom tty; do mount --bind /dev/$node "$tree/dev/$node"; done
+mount -t tmpfs none "$tree/dev/shm"
+mount -t devpts -o ptmxmode=666 none "$tree/dev/pts"
+mount --rbind "$tree/sys" /sys
+mount --no-mtab --rbind "$tree/dev" /dev
+LD_PRELOAD=$preload exec "$@"
+"""
+
+
+class Host:
+    """`machine` None is the real one. In `env` arguments, None removes a variable."""
+
+    def __init__(self, machine, folder):
+        self.folder = folder
+        self.locks = folder / "locks"
+        self._started = []
+        self._prefix = []
+        folder.mkdir(parents=True, exist_ok=True)
+        self.env = {
+            k: v for k, v in os.environ.items() if machine is None or not k.startswith(_OURS)
+        }
+        self.env |= {"DEVSEL_LOCK_DIR": str(self.locks), "PYTHONPATH": str(WITNESS)}
+        self._prepend("PATH", BIN)
+        if machine is not None:
+            self._furnish(machine)
+
+    def _furnish(self, machine):
+        preload = ""
+        if machine.nvidia:
+            self._prepend("LD_LIBRARY_PATH", supplies.nvidia())
+            self._prepend("PATH", supplies.nvidia())
+            self.set_nvidia(machine)
+        if machine.intel:
+            self._prepend("LD_LIBRARY_PATH", supplies.level_zero_loader())
+            self._prepend("LD_LIBRARY_PATH", supplies.intel())
+            self.env |= {f"STANDIN_INTEL_{k.upper()}": str(v) for k, v in machine.intel.items()}
+        if machine.amd:
+            preload = supplies.kfd()
+            self._prepend("LD_LIBRARY_PATH", preload.parent)
+            self.env |= {"ROCM_PATH": str(supplies.hip()), "HSA_DISABLE_IMAGE": "1"}
+        if machine.amd or machine.numa:
+            supplies.require_namespaces()
+            sysfs.write(self.folder / "root", machine)
+            self._prefix = ["unshare", "--map-root-user", "--mount", "sh", "-ec", _MOUNT, "mount"]
+            self._prefix += [self.folder / "root", preload]
+
+    def set_nvidia(self, machine):
+        """Processes that are running see the new load too."""
+        lines, cards = [("driver", {"release": 580, **machine.nvidia_driver})], 0
+        for device in machine.nvidia:
+            is_card = device.uuid.startswith("GPU")
+            fields = {"bus": machine.nvidia_bus(cards), **asdict(device)}
+            lines.append(("gpu" if is_card else "mig", fields))
+            cards += is_card
+        text = "".join(
+            "\t".join([kind, *(f"{key}={value}" for key, value in fields.items())]) + "\n"
+            for kind, fields in lines
+        )
+        (self.folder / "nvidia.new").write_text(text)
+        self.env["STANDIN_NVIDIA"] = str(
+            (self.folder / "nvidia.new").rename(self.folder / "nvidia")
+        )
+
+    @contextlib.contextmanager
+    def open_to_other_users(self):
+        """The stand-in NVIDIA libraries lie in this user's cache, which others may not read."""
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copytree(supplies.nvidia(), folder, dirs_exist_ok=True)
+            os.chmod(folder, 0o755)
+            self._prepend("LD_LIBRARY_PATH", folder)
+            yield self
+
+    def start(self, *command, env=None, **options):
+        """A process in a group of its own, which `close` ends."""
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = subprocess.Popen(
+            [*map(str, self._prefix), *map(str, command)],
+            env={k: str(v) for k, v in (self.env | (env or {})).items() if v is not None},
+            start_new_session=True,
+            **{"cwd": self.folder, "text": True, **pipes, **options},
+        )
+        self._started.append(process)
+        return process
+
+    def run(self, *command, status=0, input=None, **options):
+        """The finished process, which must have ended with `status` unless that is None."""
+        process = self.start(
+            *command, **options | ({} if input is None else {"stdin": subprocess.PIPE})
+        )
+        stdout, stderr = process.communicate(input, timeout=PATIENCE)
+        self._started.remove(process)
+        assert status in (None, process.returncode), f"{process.returncode}\n{stdout}\n{stderr}"
+        return Result(command, process.returncode, stdout, stderr)
+
+    def script(self, code, name="app.py"):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(textwrap.dedent(code))
+        return name
+
+    def python(self, code, *arguments, **options):
+        return self.run(sys.executable, self.script(code), *arguments, **options)
+
+    def devsel(self, *arguments, **options):
+        return self.run("devsel", *arguments, **options)
+
+    def witness(self, **options):
+        """What the runtimes show to a program that knows nothing of devsel."""
+        return self.run(sys.executable, "-m", "witness", **options).value
+
+    def hold(self, selector, *, env=None, by="hook", **options):
+        """A job that reports what it sees, then keeps its devices until its stdin closes."""
+        job = [sys.executable, "-c", "import sys, witness; witness.report(); sys.stdin.read()"]
+        if by == "hook":
+            env = {"DEVSEL": selector, **(env or {})}
+        else:
+            job = ["devsel", "run", selector, "--", *job]
+        return self.start(*job, env=env, stdin=subprocess.PIPE, **options)
+
+    def close(self):
+        for process in self._started:
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+                with contextlib.suppress(BrokenPipeError):
+                    pipe.close()
+            process.wait()
+        self._started.clear()
+
+    def _prepend(self, variable, folder):
+        self.env[variable] = os.pathsep.join(filter(None, (str(folder), self.env.get(variable))))
+
+
+class Result(subprocess.CompletedProcess):
+    @property
+    def values(self):
+        """Each line of JSON that the process printed. Runtimes print other lines among them."""
+        return [json.loads(line) for line in self.stdout.splitlines() if line[:1] in '[{"' and line]
+
+    @property
+    def value(self):
+        return self.values[-1]
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+def next_value(process):
+    line = process.stdout.readline()
+    assert line, process.stderr.read()
+    return json.loads(line)

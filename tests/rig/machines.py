@@ -1,0 +1,141 @@
+"""The made-up machines."""
+
+from dataclasses import dataclass, field, replace
+
+PROHIBITED, EXCLUSIVE = 2, 3
+
+
+@dataclass(frozen=True)
+class Nvidia:
+    """A card, or a MIG instance of the card before it. drivers/nvidia_machine.h has the fields."""
+
+    uuid: str
+    name: str = "NVIDIA H100 80GB HBM3"
+    total: int = 81559
+    used: int = 0
+    utilization: int = 0
+    pid: int = 0
+    speed: int = 0
+    mode: int = 0
+    links: int = 0
+    instance: int = 0
+    lost: int = 0
+    unified: int = 0
+
+
+@dataclass(frozen=True)
+class Amd:
+    bus: int
+    unique_id: int
+    chip: int = 90010
+    device_id: int = 0x740F
+    partition: int | None = None
+    used_gib: int = 0
+    utilization: int = 0
+    pid: int = 0
+    hive: int = 0
+    in_container: bool = True
+
+
+@dataclass(frozen=True)
+class Machine:
+    nvidia: list[Nvidia] = field(default_factory=list)
+    nvidia_driver: dict[str, int] = field(default_factory=dict)
+    amd: list[Amd] = field(default_factory=list)
+    intel: dict[str, int] = field(default_factory=dict)
+    numa: dict[str, int] = field(
+        default_factory=dict
+    )  # The node of each PCI address; CPU n is on n.
+
+    def nvidia_bus(self, index):
+        return (0x10 if len(self.nvidia) < 16 else 2) * (index + 1)
+
+
+UUIDS = [
+    "GPU-a0c1d2e3-1111-4a00-8000-000000000000",
+    "GPU-b1d2e3f4-2222-4a01-8001-000000000001",
+    "GPU-c2e3f405-3333-4a02-8002-000000000002",
+    "GPU-d3f40516-4444-4a03-8003-000000000003",
+    "GPU-e4051627-5555-4a04-8004-000000000004",
+    "GPU-f5162738-6666-4a05-8005-000000000005",
+    "GPU-77aa0001-7777-4a06-8006-000000000006",
+    "GPU-77aa0002-8888-4a07-8007-000000000007",
+]
+CUDA = [uuid[4:12] for uuid in UUIDS]  # As the witness names them.
+_LOADS = [
+    (79000, 98),
+    (40000, 55),
+    (1200, 0),
+    (60000, 100),
+    (20000, 12),
+    (4, 0),
+    (30000, 0),
+    (8000, 80),
+]
+
+IDLE = [Nvidia(uuid, used=4) for uuid in UUIDS]
+BUSY = [  # Only card 5 is idle.
+    Nvidia(uuid, used=used, utilization=percent, pid=0 if index == 5 else 4000001 + index)
+    for index, (uuid, (used, percent)) in enumerate(zip(UUIDS, _LOADS, strict=True))
+]
+MIXED = [  # CUDA's default order is the reverse of this one, which is nvidia-smi's.
+    Nvidia(UUIDS[0], "NVIDIA T400", total=2048, used=300, speed=1),
+    Nvidia(UUIDS[1], "NVIDIA GeForce RTX 3090", total=24576, speed=5),
+    Nvidia(UUIDS[2], "NVIDIA GeForce RTX 4090", total=24564, speed=9),
+]
+_INSTANCE = "NVIDIA H100 80GB HBM3 MIG 3g.40gb"
+MIG = [
+    BUSY[2],
+    Nvidia(UUIDS[1]),
+    Nvidia("MIG-11111111-aaaa-5000-9000-000000000000", _INSTANCE, 40448, used=30000, instance=1),
+    Nvidia("MIG-22222222-bbbb-5000-9000-000000000001", _INSTANCE, 40448, instance=2),
+]
+
+AMD = [  # In HIP's order, which is not that of their addresses.
+    Amd(0x63, 0xA0A0000000000010),
+    Amd(0x43, 0xA0A1000000000011),
+    Amd(0x03, 0xB2B2000000000012),
+    Amd(0x26, 0x00C3000000000013),
+    Amd(0xE3, 0xD4D4000000000014),
+    Amd(0xC3, 0xE5E5000000000015),
+    Amd(0x83, 0xF6F6000000000016),
+    Amd(0xA3, 0x1717000000000017),
+]
+ROCM = [f"0000:{card.bus:02x}:00.0" for card in AMD]
+_AMD_BUSY = [replace(card, used_gib=n, utilization=10 * n) for n, card in enumerate(AMD)]
+_AMD_IGPU = [Amd(0x03, 0xAAAA000000000001, 110000, 0x744C), Amd(0x12, 0, 100306, 0x164E)]
+
+MACHINES = {
+    "none": Machine(),
+    "nvidia": Machine(BUSY),
+    "nvidia-idle": Machine(IDLE),
+    "nvidia-mixed": Machine(MIXED),
+    "nvidia-mig": Machine(MIG),
+    "nvidia-mig535": Machine(MIG, {"release": 535}),
+    "nvidia-lost": Machine([BUSY[0], replace(BUSY[1], lost=1), *BUSY[2:4]]),
+    "nvidia-unified": Machine([Nvidia(UUIDS[0], "NVIDIA GB10", total=122570, unified=1)]),
+    "nvidia-exclusive": Machine(
+        [
+            replace(BUSY[0], mode=EXCLUSIVE),
+            replace(BUSY[5], mode=EXCLUSIVE),
+            replace(BUSY[2], mode=PROHIBITED),
+        ]
+    ),
+    "nvidia-mismatch": Machine(BUSY[:1], {"nvml_error": 18, "cuda_error": 803}),
+    "amd": Machine(amd=_AMD_BUSY),
+    "amd-idle": Machine(amd=AMD),
+    "amd-container": Machine(
+        amd=[replace(card, in_container=n in (2, 5, 6)) for n, card in enumerate(_AMD_BUSY)]
+    ),
+    "amd-cpx": Machine(
+        amd=[
+            Amd(bus, unique_id, 90402, 0x74A1, partition)
+            for bus, unique_id in ((0x27, 0xAAAA000000000001), (0x05, 0xBBBB000000000002))
+            for partition in range(4)
+        ]
+    ),
+    "amd-igpu": Machine(amd=_AMD_IGPU),
+    "intel": Machine(intel={"cards": 6, "tiles": 2}),
+    "intel-igpu": Machine(intel={"cards": 1, "tiles": 1, "igpu": 1}),
+    "all-vendors": Machine(MIXED, amd=_AMD_IGPU, intel={"cards": 2, "tiles": 1}),
+}

@@ -1,0 +1,157 @@
+"""What the rig needs beside Python packages. Each piece is fetched or built once, on first use."""
+
+import fcntl
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+DRIVERS = Path(__file__).with_name("drivers")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "devsel-tests"
+SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(DRIVERS.iterdir())))
+BUILT = f"built-{SOURCES.hexdigest()[:12]}"
+
+
+class Unavailable(Exception):
+    """Something cannot be had here. The message names what to install."""
+
+
+def require_module(module, package=None):
+    if importlib.util.find_spec(module) is None:
+        raise Unavailable(f"needs `pip install {package or module}`")
+
+
+@functools.cache
+def program(name, conda_package):
+    """A program from PATH, or else from conda-forge."""
+    return shutil.which(name) or str(conda(conda_package) / "bin" / name)
+
+
+def conda(package):
+    def install(folder):
+        tool = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+        if tool is None:
+            raise Unavailable(f"needs micromamba, to fetch {package} from conda-forge")
+        _run(
+            tool, "create", "-qy", "-p", folder, "--override-channels", "-c", "conda-forge", package
+        )
+
+    return _once(package.replace("=", "-"), install)
+
+
+def nvidia():
+    """A folder with the stand-in libraries and nvidia-smi."""
+
+    def build(folder):
+        _library("nvml.c", folder / "libnvidia-ml.so.1", "-fvisibility=hidden", "-Wl,-Bsymbolic")
+        _library("cuda.c", folder / "libcuda.so.1", "-fvisibility=hidden", "-Wl,-Bsymbolic")
+        _library("cudart.c", folder / "cudart.so", f"-L{folder}", "-l:libcuda.so.1", "-ldl")
+        _compile(DRIVERS / "nvidia_smi.c", folder / "nvidia-smi")
+
+    return _once(f"{BUILT}/nvidia", build)
+
+
+def hip():
+    return conda("hip-runtime-amd=6.3.3")
+
+
+def kfd():
+    def build(folder):
+        folder.mkdir()
+        (folder / "drm").symlink_to(hip() / "include/libdrm")  # The kernel's header wants it so.
+        # HIP needs its own C++ library, even where Python has loaded the system's first.
+        (folder / "libstdc++.so.6").symlink_to(hip() / "lib/libstdc++.so.6")
+        _library("kfd.c", folder / "kfd.so", f"-I{folder}")
+
+    return _once(f"{BUILT}/kfd", build) / "kfd.so"
+
+
+def amdsmi():
+    """A folder with AMD's real binding, and under lib/ a stand-in for the library that it binds.
+
+    It stays out of the environment, where its failing import would break Ray and others.
+    """
+
+    def build(folder):
+        _run(sys.executable, "-m", "pip", "install", "--no-deps", "-t", folder, "amdsmi==7.0.2")
+        wrapper = (folder / "amdsmi/amdsmi_wrapper.py").read_text()
+        symbols = set(re.findall(r"_libraries\['libamd_smi.so'\]\.(\w+)", wrapper))
+        stubs = (f"__attribute__((weak)) int {name}(void) {{ return 2; }}" for name in symbols)
+        (folder / "unsupported.c").write_text("\n".join(stubs))
+        _library("amd_smi.c", folder / "lib/libamd_smi.so", folder / "unsupported.c")
+
+    return _once(f"{BUILT}/amdsmi", build)
+
+
+def level_zero_loader():
+    return conda("level-zero=1.33.1") / "lib"  # Debian's is too old for the SYCL runtime.
+
+
+def intel():
+    """A folder with the stand-in driver."""
+
+    def build(folder):
+        _library("level_zero.c", folder / "libze_intel_gpu.so.1", f"-I{_level_zero_headers()}")
+
+    return _once(f"{BUILT}/intel", build)
+
+
+@functools.cache
+def require_namespaces():
+    try:
+        _run("unshare", "--map-root-user", "--mount", "true")
+    except Unavailable as error:
+        raise Unavailable(
+            f"needs util-linux and user namespaces, to make up /sys: {error}"
+        ) from None
+
+
+def _level_zero_headers():
+    if Path("/usr/include/level_zero/ze_ddi.h").exists():
+        return "/usr/include"
+
+    def unpack(folder):
+        folder.mkdir()
+        try:
+            _run("apt-get", "download", "libze-dev", cwd=folder)
+        except Unavailable:
+            raise Unavailable("needs Level Zero's headers (libze-dev, level-zero-devel)") from None
+        _run("dpkg", "-x", *folder.glob("*.deb"), folder)
+
+    return _once("level-zero-headers", unpack) / "usr/include"
+
+
+def _once(name, make):
+    folder, done = CACHE / name, CACHE / f"{name}.done"
+    if not done.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with open(CACHE / f"{name}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                make(folder)
+                done.touch()
+    return folder
+
+
+def _library(source, target, *flags):
+    _compile(DRIVERS / source, target, "-shared", "-fPIC", f"-Wl,-soname,{target.name}", *flags)
+
+
+def _compile(source, target, *flags):
+    if shutil.which("cc") is None:
+        raise Unavailable("needs a C compiler, such as gcc")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cc", "-O1", source, "-o", target, *flags], check=True)
+
+
+def _run(*command, **options):
+    try:
+        subprocess.run(command, check=True, capture_output=True, text=True, **options)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Unavailable(f"{error} {getattr(error, 'stderr', '')[-500:]}") from None

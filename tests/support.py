@@ -1,0 +1,99 @@
+"""Small things that several test files need."""
+
+import json
+import os
+import pty
+import select
+import socket
+import time
+from pathlib import Path
+
+from rig import supplies
+from rig.host import PATIENCE
+
+ROOT = Path(__file__).parent.parent
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+STATUS = {"SelectorError": 2, "NoDeviceError": 69, "BusyError": 75}
+
+
+def cases(name):
+    return json.loads((ROOT / "tests/cases" / f"{name}.json").read_text())["cases"]
+
+
+def case_id(case):
+    settings = (f"{name}={value}" for name, value in case["env"].items())
+    return " ".join(filter(None, (case.get("machine"), *settings, case.get("selector"))))
+
+
+def eventually(condition):
+    """Wait for something to become so. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + PATIENCE / 3
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def waiters(host):
+    return sorted(host.locks.glob("wait-*"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(ranks, *options, port=None):
+    supplies.require_module("torch")
+    address = (
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        port or free_port(),
+        "--local-addr",
+        "127.0.0.1",
+    )
+    return "torchrun", *address, "--nproc-per-node", ranks, *options
+
+
+class Terminal:
+    """A process whose output goes to a terminal of 80 columns."""
+
+    def __init__(self, host, *command, env=None):
+        self._near, far = pty.openpty()
+        env = {"TERM": "xterm-256color", "COLUMNS": 80, **(env or {})}
+        self.process = host.start(*command, env=env, stdout=far, stderr=far)
+        os.close(far)
+        self._octets = b""
+
+    @property
+    def text(self):
+        return self._octets.decode(errors="replace")
+
+    def read_until(self, wanted):
+        while wanted not in self.text:
+            assert self._read(), self.text
+        return self.text
+
+    def read_all(self):
+        while self._read():
+            pass
+        os.close(self._near)
+        self.process.wait()
+        return self.text
+
+    def _read(self):
+        assert select.select([self._near], [], [], PATIENCE)[0], self.text
+        try:
+            chunk = os.read(self._near, 1 << 16)
+        except OSError:  # Its last writer has gone.
+            return False
+        self._octets += chunk
+        return bool(chunk)

@@ -1,0 +1,186 @@
+"""Handing a selection over to torch, dpctl and JAX, and taking their devices as selectors."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from devsel._frameworks import torch_vendor
+from rig import supplies
+from rig.machines import CUDA
+from support import ROOT
+
+
+@pytest.fixture
+def cuda_torch(on):
+    if torch_vendor() != "cuda":
+        raise supplies.Unavailable("needs a CUDA build of torch: run `tox -e cuda-torch`")
+
+    def run(machine, code, *arguments, **options):
+        host = on(machine)
+        host.env["LD_PRELOAD"] = str(supplies.nvidia() / "cudart.so")
+        head = """
+        import os, sys, torch, devsel, witness
+        card = lambda device=None: str(torch.cuda.get_device_properties(device).uuid)[:8]"""
+        return host.python(head + code, *arguments, **options)
+
+    return run
+
+
+@pytest.mark.cuda_torch
+class TestCudaTorch:
+    def test_importing_and_counting_are_in_time(self, cuda_torch):
+        code = "; torch.cuda.device_count(); witness.report(card(devsel.use('cuda:0', respawn=False).to_torch()))"
+        assert cuda_torch("nvidia-mixed", code).values == [CUDA[0]]
+
+    def test_asking_whether_it_is_available_is_not(self, cuda_torch):
+        result = cuda_torch(
+            "nvidia",
+            """
+        witness.report([torch.cuda.is_available(), torch.cuda.is_initialized()])
+        devsel.use("cuda:5")
+        witness.report([card(0), torch.cuda.device_count()])
+        """,
+        )
+        assert result.values == [[True, False], [True, False], [CUDA[5], 1]]
+
+    @pytest.mark.parametrize(
+        "order", ["import devsel; torch.cuda.is_available()", "torch.cuda.is_available()"]
+    )
+    def test_a_child_forked_after_the_start_is_refused(self, on, cuda_torch, order):
+        host = on("nvidia")
+        result = host.python(
+            f"""
+            import os, torch, witness
+            {order}
+            if os.fork() == 0:
+                import devsel
+                try:
+                    devsel.use("cuda:5")
+                except devsel.TooLateError:
+                    witness.report("refused")
+                os._exit(0)
+            os.wait()
+        """,
+            env={"LD_PRELOAD": supplies.nvidia() / "cudart.so"},
+        )
+        assert result.values == ["refused"]
+
+    def test_without_hiding_the_device_is_made_current(self, cuda_torch):
+        code = "; torch.cuda.init(); witness.report([str(devsel.use('name=T400', hide=False).to_torch()), card()])"
+        assert cuda_torch("nvidia-mixed", code).value == ["cuda:2", CUDA[0]]
+
+    def test_a_torch_device_means_what_it_names_now(self, cuda_torch):
+        result = cuda_torch(
+            "nvidia-mixed",
+            """
+        witness.report(devsel.resolve(torch.device("cuda")).device.name)
+        torch.cuda.is_available()
+        witness.report([card(devsel.use(torch.device("cuda:2")).to_torch())])
+        """,
+        )
+        assert result.values == ["NVIDIA GeForce RTX 4090", "NVIDIA T400", [CUDA[0]]]
+
+    def test_a_selection_that_is_not_applied_never_names_another_card(self, cuda_torch):
+        result = cuda_torch(
+            "nvidia",
+            """
+        devsel.use("cuda:2,3")
+        witness.report(card(devsel.resolve("cuda:3").to_torch()))
+        devsel.resolve("cuda:4").to_torch()
+        """,
+            status=1,
+        )
+        assert result.values == [CUDA[3]]
+        assert "this process does not see cuda:4" in result.stderr
+
+    def test_memory(self, cuda_torch):
+        code = "; s = devsel.use('cuda:1'); witness.report(s.memory()); s.to_torch(); witness.report(s.memory())"
+        assert cuda_torch("nvidia", code).values == [[81559 << 20, 41559 << 20, 0, 0, 0, 0]] * 2
+
+    def test_the_accelerate_example_ends_on_the_chosen_card(self, cuda_torch):
+        supplies.require_module("accelerate")
+        result = cuda_torch(
+            "nvidia",
+            f"""
+        import runpy
+        example = runpy.run_path({str(ROOT / "examples/accelerate_ids.py")!r})
+        witness.report([card(example["PartialState"]().device), torch.cuda.device_count()])
+        """,
+            "3, 1, 2, 0",
+        )
+        assert result.value == [CUDA[3], 4]
+        assert "which is cuda:3" in result.stdout
+
+
+@pytest.mark.frameworks
+def test_a_torch_for_another_vendor_is_refused(on):
+    supplies.require_module("torch")
+    result = on("amd").python("import devsel; devsel.use('rocm:1').to_torch()", status=1)
+    assert "and cannot use rocm:1. Install a rocm build" in result.stderr
+
+
+@pytest.mark.frameworks
+def test_jax(on):
+    supplies.require_module("jax")
+    result = on("nvidia").python(
+        """
+        import devsel, witness
+        witness.report(devsel.use("cpu").to_jax().platform)
+        devsel.use("cuda:1")
+    """,
+        status=1,
+    )
+    assert result.values == ["cpu"]
+    assert "JAX has already been imported for the CPU alone" in result.stderr
+    lacking = on("nvidia").python("import devsel; devsel.use('cuda:1').to_jax()", status=1)
+    assert "JAX does not show cuda:1. Install its cuda plugin." in lacking.stderr
+
+
+def test_dpctl_both_ways(on):
+    result = on("intel").python("""
+        import dpctl, devsel, witness
+        devsel.use("xpu:2-4")
+        witness.report(str(devsel.resolve(dpctl.SyclDevice("level_zero:gpu:1"))))
+        witness.report(devsel.use("xpu:4", hide=False).to_dpctl().name)
+    """)
+    assert result.values == ["xpu:3", "card4"]
+
+
+def test_intel_needs_no_dpctl(on):
+    host = on("intel")
+    host.script("raise SystemExit('dpctl was imported')", "blocked/dpctl.py")
+    changes = host.devsel(
+        "env", "xpu:3-5,best", "--json", env={"PYTHONPATH": host.folder / "blocked"}
+    ).json
+    assert host.witness(env=changes) == {"xpu": ["card3"]}
+
+
+def test_torch_has_no_name_for_an_integrated_gpu_beside_a_discrete_one(on):
+    result = on("intel-igpu").python(
+        """
+        import devsel, witness
+        witness.report([devsel.resolve(selector).torch_name for selector in ("xpu:0", "xpu:1")])
+        devsel.use("xpu:1", hide=False).torch_name
+    """,
+        status=1,
+    )
+    assert result.values == [["xpu:0", "xpu:0"]]
+    assert "torch has no name for xpu:1" in result.stderr
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("selector", "gpus"), [("opencl:cpu", []), ("opencl:cpu:0;xpu:4", ["card4"]), ("cpu", [])]
+)
+def test_opencl(on, selector, gpus):
+    driver = Path(sys.prefix, "lib/libintelocl.so")
+    if not driver.exists():
+        raise supplies.Unavailable("needs `pip install intel-opencl-rt`")
+    host = on("intel")
+    env = {
+        "OCL_ICD_FILENAMES": driver,
+        "LD_LIBRARY_PATH": f"{host.env['LD_LIBRARY_PATH']}:{driver.parent}",
+    }
+    code = f"import devsel, witness; d = devsel.use({selector!r}).to_dpctl(); witness.report([d.filter_string, witness.xpu()])"
+    assert host.python(code, env=env).value == ["opencl:cpu:0", gpus]

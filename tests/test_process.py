@@ -1,0 +1,381 @@
+"""One process, its children, and its one numbering."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+
+from rig.machines import BUSY, CUDA, MACHINES, MIXED, UUIDS, Machine
+
+
+def cards(*numbers):
+    return {"cuda": [CUDA[number] for number in numbers]}
+
+
+def run(host, code, **options):
+    return host.python(f"\n        import os, sys, devsel, witness{code}", **options)
+
+
+@pytest.mark.parametrize(
+    ("machine", "env", "selector", "changes"),
+    [
+        (
+            "nvidia",
+            {},
+            "cuda:3,1",
+            {"CUDA_VISIBLE_DEVICES": "3,1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
+        ),
+        ("nvidia", {"CUDA_VISIBLE_DEVICES": "4, 5"}, "cuda:1", {"CUDA_VISIBLE_DEVICES": "5"}),
+        (
+            "nvidia",
+            {"CUDA_VISIBLE_DEVICES": "GPU-f516"},
+            "cuda",
+            {"CUDA_VISIBLE_DEVICES": UUIDS[5]},
+        ),
+        (
+            "nvidia",
+            {"CUDA_VISIBLE_DEVICES": "4,5", "CUDA_MPS_PIPE_DIRECTORY": "/mps"},
+            "cuda:1",
+            {"CUDA_VISIBLE_DEVICES": UUIDS[5]},
+        ),
+        ("nvidia-mixed", {"CUDA_VISIBLE_DEVICES": "0,1"}, "cuda:0", {"CUDA_VISIBLE_DEVICES": "0"}),
+        (
+            "amd",
+            {"ROCR_VISIBLE_DEVICES": "2,3", "CUDA_VISIBLE_DEVICES": "2,3"},
+            "rocm:1",
+            {"HIP_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": None},
+        ),
+        (
+            "amd",
+            {"ROCR_VISIBLE_DEVICES": "0,3,4", "DEVSEL_LAYER": "driver"},
+            "rocm:2,1",
+            {"ROCR_VISIBLE_DEVICES": "4,3", "HIP_VISIBLE_DEVICES": "0,1"},
+        ),
+        (
+            "intel",
+            {"ONEAPI_DEVICE_SELECTOR": "opencl:gpu;level_zero:gpu;!opencl:cpu"},
+            "xpu:3,1",
+            {"ONEAPI_DEVICE_SELECTOR": "opencl:gpu;level_zero:1,3;!opencl:cpu"},
+        ),
+        (
+            "all-vendors",
+            {},
+            "rocm:0",
+            {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "0", "ZE_AFFINITY_MASK": "-1"},
+        ),
+        (
+            "none",
+            {},
+            "cpu",
+            {
+                "CUDA_VISIBLE_DEVICES": "",
+                "HIP_VISIBLE_DEVICES": "",
+                "ZE_AFFINITY_MASK": "-1",
+                "ONEAPI_DEVICE_SELECTOR": "*:cpu",
+                "JAX_PLATFORMS": "cpu",
+            },
+        ),
+    ],
+)
+def test_what_is_written(on, machine, env, selector, changes):
+    code = f"; witness.report(devsel.resolve({selector!r}).changes)"
+    assert run(on(machine), code, env=env).value == changes
+
+
+def test_a_device_describes_itself_and_is_a_value(on):
+    result = run(
+        on("nvidia-mig"),
+        """
+        import pickle
+        device = devsel.devices("cuda")[-1]
+        assert pickle.loads(pickle.dumps(device)) in {device} and device != devsel.devices()[0]
+        try:
+            device.index = 0
+        except AttributeError:
+            witness.report([str(device), repr(device), repr(devsel.resolve(device))])
+    """,
+    )
+    assert result.value == [
+        "cuda:1.1",
+        "Device(backend='cuda', index=1, subindex=1, name='NVIDIA H100 80GB HBM3 MIG 3g.40gb', "
+        "uuid='MIG-22222222-bbbb-5000-9000-000000000001', pci='0000:20:00.0', "
+        "total_memory=42412802048, integrated=False)",
+        "<Selection cuda:1.1 (NVIDIA H100 80GB HBM3 MIG 3g.40gb, 0000:20:00.0) as cuda:0>",
+    ]
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["[5, 2]", "('cuda:5', 'cuda:2')", "devsel.devices()[5:1:-3]", "devsel.resolve('cuda:5,2')"],
+)
+def test_what_may_stand_for_a_selector(on, value):
+    assert run(on("nvidia"), f"; devsel.use({value}); witness.report()").value == cards(5, 2)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *("True", "1.0", "[]", "''", "b'cuda'", "10**5000", "[devsel.devices()[0], 1]"),
+        *("'cpu', wait=-1", "'cpu', wait=float('nan')", "'cpu', layer='x'", "'cpu', respawn=2"),
+    ],
+)
+def test_bad_arguments_change_nothing(on, call):
+    result = run(
+        on("nvidia"),
+        f"""
+        before = dict(os.environ)
+        try:
+            devsel.use({call})
+        except devsel.SelectorError:
+            witness.report([dict(os.environ) == before, devsel.current()])
+    """,
+    )
+    assert result.value == [True, None]
+
+
+def test_every_call_counts_from_where_the_first_did(on):
+    result = run(
+        on("nvidia"),
+        """
+        first = devsel.use("cuda:1")
+        assert devsel.use(" CUDA:1 ") is first is devsel.current()
+        assert len(devsel.devices("cuda")) == 4
+        assert witness.identify(devsel.resolve("cuda:3").device) == "77aa0002"
+        devsel.use("cpu")
+        devsel.use("cuda:2")
+        assert "JAX_PLATFORMS" not in os.environ
+        witness.report()
+    """,
+        env={"CUDA_VISIBLE_DEVICES": "4,5,6,7"},
+    )
+    assert result.value == cards(6)
+
+
+@pytest.mark.parametrize(
+    ("call", "seen"),
+    [
+        ("use()", (5, 2)),
+        ("use(default='cuda:0')", (5, 2)),
+        ("use('cuda:5,2')", (5, 2)),
+        ("use('cuda:1')", (2,)),
+        ("use('cuda:1'); devsel.use()", (5, 2)),
+    ],
+)
+@pytest.mark.parametrize("by", ["hook", "run"])
+def test_devsel_and_a_parent_are_allocations(on, by, call, seen):
+    host = on("nvidia")
+    script = host.script(f"import devsel, witness; devsel.{call}; witness.report()")
+    if by == "hook":
+        assert host.run(sys.executable, script, env={"DEVSEL": "cuda:5,2"}).value == cards(*seen)
+    else:
+        assert host.devsel("run", "cuda:5,2", "--", sys.executable, script).value == cards(*seen)
+
+
+@pytest.mark.parametrize(("call", "seen"), [("use()", 5), ("use(default='cuda:1')", 1)])
+@pytest.mark.parametrize("unset", [None, "", " "])
+def test_the_default(on, call, seen, unset):
+    assert run(
+        on("nvidia"), f"; devsel.{call}; witness.report()", env={"DEVSEL": unset}
+    ).value == cards(seen)
+
+
+def test_a_changed_variable_ends_the_selection_in_force(on):
+    result = run(
+        on("nvidia"),
+        """
+        devsel.use("cuda:1")
+        os.environ["CUDA_VISIBLE_DEVICES"] = "7"
+        assert devsel.current() is None
+        devsel.use("cuda:1")
+        witness.report()
+    """,
+    )
+    assert result.value == cards(1)
+
+
+def test_a_device_outside_the_allocation_is_refused_by_identity(on):
+    host = on("nvidia")
+    run(host, "; import pickle; pickle.dump(devsel.devices()[0], open('device', 'wb'))")
+    code = "; import pickle; devsel.use(pickle.load(open('device', 'rb')))"
+    result = run(host, code, env={"CUDA_VISIBLE_DEVICES": "4,5"}, status=1)
+    assert "the device at 0000:10:00.0 is not in the allocation" in result.stderr
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
+def test_multiprocessing_may_import_the_calls_again(on, method):
+    result = run(
+        on("nvidia"),
+        f"""
+        import multiprocessing
+        devsel.use("cuda:4-7")
+        devsel.use("cuda:3,1")
+        if __name__ == "__main__":
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                witness.report(pool.apply(witness.seen))
+    """,
+    )
+    assert result.value == cards(3, 1)
+
+
+def test_a_reimport_keeps_the_mask_that_the_child_was_given(on):
+    result = run(
+        on("nvidia"),
+        """
+        import multiprocessing
+        selection = devsel.use("cuda:2,3")
+        def look():
+            return witness.seen(), witness.identify(selection.device)
+        if __name__ == "__main__":
+            os.environ["CUDA_VISIBLE_DEVICES"] = "3"
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                witness.report(pool.apply(look))
+    """,
+    )
+    assert result.value == [cards(3), CUDA[3]]
+
+
+def test_threads_never_see_half_a_selection(on):
+    result = run(
+        on("nvidia"),
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+        def select(n):
+            chosen = devsel.use(f"cuda:{n % 8}" if n % 3 else "cpu")
+            return len(devsel.devices("cuda")) == 8 and chosen.device.index == (n % 8 if n % 3 else 0)
+        with ThreadPoolExecutor(8) as pool:
+            assert all(pool.map(select, range(200)))
+        witness.report([witness.seen(), str(devsel.current())])
+    """,
+    )
+    seen, in_force = result.value
+    assert seen == ({} if in_force == "cpu" else cards(int(in_force[5:])))
+
+
+@pytest.mark.parametrize(("mask", "name"), [(None, "cuda:2"), ("2,0,1", "cuda:0")])
+def test_without_hiding_the_name_is_in_cudas_own_order(on, mask, name):
+    result = run(
+        on("nvidia-mixed"),
+        """
+        before = dict(os.environ)
+        selection = devsel.use("name=T400", hide=False)
+        assert dict(os.environ) == before and devsel.current() is selection
+        witness.report([selection.torch_name, witness.cuda().index("a0c1d2e3")])
+    """,
+        env={"CUDA_VISIBLE_DEVICES": mask},
+    )
+    assert result.value == [name, int(name[-1])]
+
+
+def test_not_hiding_undoes_an_earlier_selection(on):
+    code = "; devsel.use('cuda:1'); name = devsel.use('cuda:2', hide=False).torch_name"
+    assert run(on("nvidia"), f"{code}; witness.report([name, witness.cuda()])").value == [
+        "cuda:2",
+        CUDA,
+    ]
+
+
+def test_the_mapping_is_logged_and_printed_on_request(on):
+    code = "; import logging; logging.basicConfig(level='INFO', stream=sys.stdout); devsel.use('1')"
+    result = run(on("nvidia"), code, env={"DEVSEL_VERBOSE": "1"})
+    line = (
+        "gpu:1 -> cuda:1 (NVIDIA H100 80GB HBM3, 0000:20:00.0) as cuda:0; "
+        "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER=PCI_BUS_ID\n"
+    )
+    assert (result.stdout, result.stderr) == (f"INFO:devsel:{line}", f"devsel: {line}")
+
+
+@pytest.mark.parametrize(
+    ("machine", "env", "selector", "message"),
+    [
+        (
+            "amd-container",
+            {},
+            "cuda:1",
+            "cannot select 'cuda:1': there is no cuda device.\n"
+            "The allocation holds rocm:0, rocm:1, rocm:2 (Made-up card).\n"
+            "Did you mean rocm:1 or gpu:1?",
+        ),
+        (
+            "nvidia",
+            {"CUDA_VISIBLE_DEVICES": "4,5"},
+            "cuda:4",
+            "cannot select 'cuda:4': there is no device 4.\n"
+            "The allocation holds cuda:0, cuda:1 (NVIDIA H100 80GB HBM3).\n"
+            "Numbers count from 0 inside the inherited CUDA_VISIBLE_DEVICES='4,5'.\n"
+            "Choose from `devsel list`, or end the selector with |cpu to do without.",
+        ),
+        (
+            "nvidia",
+            {"CUDA_VISIBLE_DEVICES": "0-3"},
+            "cuda:1",
+            "CUDA_VISIBLE_DEVICES='0-3' leaves 1 device of 8, which is not what it seems to say.",
+        ),
+        (
+            "nvidia-mismatch",
+            {},
+            "cuda:0",
+            "Driver/library version mismatch. The driver was updated",
+        ),
+        ("nvidia-lost", {}, "cuda:1", "cuda:1 cannot be used: GPU is lost."),
+        ("nvidia", {"CUDA_VISIBLE_DEVICES": "0," * 9000}, "cuda", "is over 16,384 characters"),
+    ],
+    ids=["vendor", "allocation", "range", "mismatch", "lost", "oversized"],
+)
+def test_an_error_says_what_was_asked_what_exists_and_what_to_do(
+    on, machine, env, selector, message
+):
+    assert message in on(machine).devsel("run", selector, "--", "true", env=env, status=69).stderr
+
+
+@pytest.mark.parametrize(
+    ("machine", "message"),
+    [
+        (Machine(BUSY, {"nvml_ms": 600_000}), "(NVML) did not answer within 1 s"),
+        (Machine(MIXED, {"cuda_ms": 600_000}), "(libcuda) did not answer within 1 s"),
+        (Machine(MIXED, {"cuda_crashes": 1}), "(libcuda) crashed (signal 11)"),
+        (
+            Machine(intel={"cards": 2, "tiles": 1, "fault": 1}),
+            "(Level Zero) did not answer within 1 s",
+        ),
+        (Machine(intel={"cards": 2, "tiles": 1, "fault": 2}), "(Level Zero) crashed (signal 11)"),
+    ],
+    ids=["nvml hangs", "cuda hangs", "cuda crashes", "intel hangs", "intel crashes"],
+)
+def test_a_bad_driver_is_an_error_and_costs_only_itself(on, machine, message):
+    host = on(replace(machine, amd=MACHINES["amd"].amd))
+    env = {"CUDA_VISIBLE_DEVICES": "0", "HIP_VISIBLE_DEVICES": "3", "DEVSEL_PROBE_TIMEOUT": "1"}
+    broken = "cuda" if machine.nvidia else "xpu"
+    assert message in host.devsel("run", broken, "--", "true", env=env, status=69).stderr
+    result = host.python(
+        "import witness; witness.report(witness.rocm())", env=env | {"DEVSEL": f"{broken}|rocm"}
+    )
+    assert result.value == ["0000:26:00.0"]
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "vendor"),
+    [
+        ("cuda: Optional[str] = None\nhip: Optional[str] = '6.3'", "rocm"),
+        ("cuda = None\nxpu = '20250101'", "xpu"),
+        ("cuda = None\nhip = None", "cuda"),
+    ],
+)
+def test_gpu_is_the_vendor_that_torch_was_built_for(on, version, vendor):
+    host = on("all-vendors")
+    host.script("raise SystemExit('torch was imported')", "torch/__init__.py")
+    host.script(version, "torch/version.py")
+    assert list(run(host, "; devsel.use('gpu'); witness.report()").value) == [vendor]
+
+
+@pytest.mark.parametrize(
+    ("machine", "selector"), [("nvidia", "cuda:1"), ("amd", "rocm:1"), ("intel", "xpu:1")]
+)
+def test_selecting_by_number_imports_nothing_heavy(on, machine, selector):
+    host, code = on(machine), "import sys; print(*sys.modules)"
+    bare = set(host.python(code).stdout.split())
+    added = set(host.python(code, env={"DEVSEL": selector}).stdout.split()) - bare
+    heavy = {"typing", "dataclasses", "re", "json", "logging", "subprocess", "enum", "threading"}
+    assert "devsel" in added
+    assert not added & (heavy | {"pynvml", "loky", "rich", "dpctl", "collections"})

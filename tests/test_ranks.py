@@ -1,0 +1,167 @@
+"""Ranks, first by each launcher's variables, then under real launchers on the loopback address."""
+
+import sys
+
+import pytest
+
+from rig import supplies
+from rig.host import PATIENCE, Result
+from rig.machines import CUDA
+from support import LOOPBACK, free_port, torchrun
+
+REPORT = """
+    import os, devsel, witness
+    selection = devsel.use()
+    rank = os.environ.get("RANK") or os.environ.get("PMI_RANK")
+    own = witness.cuda()[int(selection.torch_name[5:])]
+    assert own == witness.identify(selection.device)
+    witness.report([rank, own, witness.cuda()])
+"""
+SLURM = {"SLURM_LOCALID": 1, "SLURM_STEP_TASKS_PER_NODE": "2(x3),4,1", "SLURM_NODEID": 3}
+SECOND_OF_FOUR = [
+    {"LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4},
+    {"LOCAL_RANK": 1, "LOCAL_SIZE": 4},
+    SLURM,
+    {"OMPI_COMM_WORLD_LOCAL_RANK": 1, "OMPI_COMM_WORLD_LOCAL_SIZE": 4},
+    {"MPI_LOCALRANKID": 1, "MPI_LOCALNRANKS": 4},
+    {"MV2_COMM_WORLD_LOCAL_RANK": 1, "MV2_COMM_WORLD_LOCAL_SIZE": 4},
+    {"PALS_LOCAL_RANKID": 1, "PALS_LOCAL_SIZE": 4},
+    {"PMI_LOCAL_RANK": 1, "PMI_LOCAL_SIZE": 4},
+    {"SLURM_LOCALID": 0, "SLURM_STEP_TASKS_PER_NODE": 1, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4},
+]
+
+
+def rank(index, size):
+    return {"LOCAL_RANK": index, "LOCAL_WORLD_SIZE": size}
+
+
+def place(host, selector, env):
+    """The rank's own card and those that it sees, as numbers, and whether it was warned."""
+    result = host.python(REPORT, env=env | {"DEVSEL": selector})
+    _, own, seen = result.value
+    return CUDA.index(own), [CUDA.index(card) for card in seen], "share" in result.stderr
+
+
+@pytest.mark.parametrize("env", SECOND_OF_FOUR, ids=lambda env: "+".join(list(env)[:2]))
+def test_every_launcher(on, env):
+    host = on("nvidia")
+    assert place(host, "cuda:4-7", env) == (5, [4, 5, 6, 7], False)
+    assert place(host, "cuda:rank", env) == (2, [2, 3], False)
+
+
+@pytest.mark.parametrize(
+    ("selector", "env", "placed"),
+    [
+        ("cuda:rank", {"FLUX_TASK_LOCAL_ID": 2}, (2, [2], False)),
+        ("cuda:rank", {"MVP_COMM_WORLD_LOCAL_RANK": 2}, (2, [2], False)),
+        ("cuda:0,1,rank", {"SLURM_LOCALID": 1}, (0, [0, 1], False)),
+        ("cuda:0,1,rank", {"LOCAL_RANK": -1}, (0, [0, 1], False)),
+        ("cuda:3,2,1,0,rank", rank(0, 4), (3, [3], False)),
+        ("cuda:rank", rank(1, 3), (3, [3, 4, 5], False)),
+        ("cuda:rank", rank(2, 3), (6, [6, 7], False)),
+        ("cuda:rank,count=2", rank(1, 2), (2, [2, 3], False)),
+        ("cuda:4,5", rank(2, 4), (4, [4, 5], True)),
+        ("cuda:4,5,rank", rank(3, 4), (5, [5], True)),
+        ("cuda:6", rank(3, 4), (6, [6], True)),
+        ("cuda:3", rank(3, 4), (3, [3], False)),
+        ("cuda:rank", rank(3, 4) | {"CUDA_VISIBLE_DEVICES": 6}, (6, [6], False)),
+        ("auto", rank(3, 4) | {"CUDA_VISIBLE_DEVICES": 6}, (6, [6], False)),
+        (
+            "cuda:rank",
+            SLURM | {"CUDA_VISIBLE_DEVICES": "6,7", "SLURM_GPUS_PER_TASK": 2},
+            (6, [6, 7], False),
+        ),
+        ("auto", rank(1, 4), (1, list(range(8)), False)),
+        ("auto", rank(0, 1), (5, [5], False)),
+        ("cuda:best,count=2", rank(1, 4), (5, [5, 2], False)),
+    ],
+    ids=str,
+)
+def test_placement(on, selector, env, placed):
+    assert place(on("nvidia"), selector, env) == placed
+
+
+@pytest.mark.parametrize(
+    ("selector", "hierarchy", "seen", "name"),
+    [
+        ("xpu:*.*,rank", "COMPOSITE", 1, "xpu:0"),
+        ("xpu:rank", "FLAT", 1, "xpu:0"),
+        ("xpu", "FLAT", 12, "xpu:5"),
+    ],
+)
+def test_twelve_ranks_on_twelve_tiles(on, selector, hierarchy, seen, name):
+    env = {"PALS_LOCAL_RANKID": 5, "PALS_LOCAL_SIZE": 12, "ZE_FLAT_DEVICE_HIERARCHY": hierarchy}
+    env |= {"ONEAPI_DEVICE_SELECTOR": "opencl:gpu;level_zero:gpu", "DEVSEL": selector}
+    code = "import devsel, witness; s = devsel.use(); witness.report([len(witness.xpu()), s.torch_name, s.to_dpctl().name])"
+    assert on("intel").python(code, env=env).value == [seen, name, "card2.1"]
+
+
+def test_a_script_that_relaunches_itself_as_a_rank_keeps_its_pool(on):
+    result = on("nvidia").python("""
+        import os, subprocess, sys, devsel, witness
+        witness.report(str(devsel.use("cuda:4,5").device))
+        if "LOCAL_RANK" not in os.environ:
+            subprocess.run(sys.orig_argv, env=os.environ | {"LOCAL_RANK": "1"}, check=True)
+    """)
+    assert result.values == ["cuda:4", "cuda:5"]
+
+
+def expected(cards, *, private, first=0):
+    return [
+        [str(first + n), CUDA[card], [CUDA[c] for c in ([card] if private else cards)]]
+        for n, card in enumerate(cards)
+    ]
+
+
+@pytest.mark.parametrize("pick", ["", ",rank"])
+@pytest.mark.parametrize(
+    "launcher", [pytest.param("torchrun", marks=pytest.mark.frameworks), "mpiexec"]
+)
+def test_real_launchers(on, launcher, pick):
+    host = on("nvidia")
+    if launcher == "torchrun":
+        command = torchrun(4)
+    else:
+        hydra = supplies.program("mpiexec.hydra", "mpich")
+        command = (
+            hydra,
+            "-launcher",
+            "fork",
+            "-hosts",
+            "127.0.0.1",
+            "-iface",
+            "lo",
+            "-n",
+            4,
+            sys.executable,
+        )
+    result = host.run(*command, host.script(REPORT), env=LOOPBACK | {"DEVSEL": f"cuda:4-7{pick}"})
+    assert sorted(result.values) == expected([4, 5, 6, 7], private=bool(pick))
+
+
+@pytest.mark.frameworks
+def test_two_nodes_each_stay_in_their_own_mask(on):
+    host, port, masks = on("nvidia"), free_port(), ["6,2", "GPU-a0c1,GPU-d3f4"]
+    script = host.script(
+        f"{REPORT}    import torch.distributed as d; d.init_process_group('gloo'); d.barrier()"
+    )
+    step = {"SLURM_LOCALID": 0, "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
+    nodes = [
+        host.start(
+            *("devsel", "run", "gpu:rank", "--"),
+            *torchrun(2, "--nnodes", 2, "--node-rank", node, script, port=port),
+            env=LOOPBACK | step | {"CUDA_VISIBLE_DEVICES": mask, "SLURM_NODEID": node},
+        )
+        for node, mask in enumerate(masks)
+    ]
+    seen = [sorted(Result((), 0, *node.communicate(timeout=PATIENCE)).values) for node in nodes]
+    assert seen == [expected([6, 2], private=True), expected([0, 3], private=True, first=2)]
+
+
+@pytest.mark.frameworks
+def test_an_unchanged_script_is_told_that_its_launcher_picked_one_card(on):
+    host = on("nvidia")
+    result = host.run(*torchrun(2, "-m", "witness"), env=LOOPBACK | {"DEVSEL": "auto"})
+    assert result.values == [{"cuda": [CUDA[5]]}] * 2
+    assert result.stderr.count("2 local ranks share 1 device (cuda:5)") == 2
+    assert "add count=2" in result.stderr

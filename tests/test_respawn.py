@@ -1,0 +1,231 @@
+"""A choice that comes after a runtime has started."""
+
+import sys
+import zipapp
+
+import pytest
+
+from rig import supplies
+from rig.machines import CUDA
+
+CARD = {"cuda": [CUDA[2]]}
+LATE = "import devsel, witness; witness.seen(); devsel.use('cuda:2'); witness.report()"
+REFUSED = """
+import os, sys, devsel, witness
+def select(**options):
+    witness.seen()
+    before = dict(os.environ)
+    try:
+        devsel.use("cuda:2", **options)
+    except devsel.TooLateError as error:
+        assert dict(os.environ) == before
+        witness.report(str(error))
+    else:
+        witness.report()
+"""
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        ["app.py"],
+        ["-m", "app"],
+        ["-c", LATE],
+        ["app.pyz"],
+        ["-m", "cProfile", "-o", "out", "app.py"],
+    ],
+    ids=["script", "module", "command", "zipapp", "profiler"],
+)
+def test_ways_of_starting(on, way):
+    host = on("nvidia")
+    host.script(LATE)
+    host.script(LATE, "package/__main__.py")
+    zipapp.create_archive(host.folder / "package", host.folder / "app.pyz")
+    assert host.run(sys.executable, *way).values == [CARD]
+
+
+def test_it_begins_again_as_it_began(on):
+    result = on("nvidia").python(
+        """
+        import os, sys
+        print("flushed", end=" ")
+        os.environ["TRAIL"] += ":x"
+        os.makedirs("below", exist_ok=True)
+        os.chdir("below")
+        argument = sys.argv.pop()
+        import devsel, witness
+        witness.seen()
+        devsel.use("cuda:2")
+        print(os.environ["TRAIL"], os.getcwd().count("below"), argument, __debug__, witness.cuda())
+    """,
+        "a b",
+        env={"TRAIL": "a", "PYTHONOPTIMIZE": "1"},
+    )
+    assert result.stdout == f"flushed flushed a:x 1 a b False ['{CUDA[2]}']\n"
+
+
+def test_it_counts_inside_devsel_before_and_after(on):
+    result = on("nvidia").python(LATE, env={"DEVSEL": "cuda:7,6,5"})
+    assert result.values == [{"cuda": [CUDA[5]]}]
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("select(respawn=False)", "respawn is turned off"),
+        ("os.environ['DEVSEL_RESPAWN'] = '0'; select()", "respawn is turned off"),
+        ("devsel.use('cuda:1'); select()", "would only repeat the earlier use()"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = '4,5,6'; select()", "restarted once already"),
+        (
+            "import threading; t = threading.Thread(target=select); t.start(); t.join()",
+            "other threads",
+        ),
+        ("import subprocess; c = subprocess.Popen('cat', stdin=-1); select()", "child processes"),
+        (
+            "keep = os.dup(2); os.dup2(os.open('log', os.O_CREAT), 2); select()",
+            "stream is redirected",
+        ),
+        (
+            "import code; code.InteractiveInterpreter(globals()).runsource('select()')",
+            "interactive",
+        ),
+        ("import bdb; bdb.Bdb().runcall(select)", "debugger"),
+        (
+            "import multiprocessing as m\nif __name__ == '__main__':\n"
+            "    p = m.get_context('spawn').Process(target=select); p.start(); p.join()",
+            "a worker or a forked child",
+        ),
+    ],
+    ids=lambda value: value[-24:],
+)
+def test_refusals(on, code, words):
+    (message,) = on("nvidia").python(REFUSED + code).values
+    assert message.startswith("too late to select 'cuda:2': the cuda runtime has already started")
+    assert words in message
+
+
+def test_respawn_true_waives_threads_children_and_stdin(on):
+    code = """
+import subprocess, threading, time
+threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+child = subprocess.Popen("true")
+sys.stdin.read()
+select(respawn=True)
+"""
+    assert on("nvidia").python(REFUSED + code, input="data").values == [CARD]
+
+
+@pytest.mark.parametrize("flags", [["-"], [], ["/dev/stdin"]], ids=str)
+def test_a_program_from_a_stream_is_refused(on, flags):
+    (message,) = on("nvidia").run(sys.executable, *flags, input=REFUSED + "select()").values
+    assert message.startswith("too late")
+
+
+@pytest.mark.parametrize(
+    "read", ["input()", "sys.stdin.read()", "sys.stdin.buffer.read(1)", "os.read(0, 99)"]
+)
+def test_a_pipe_that_was_read_is_refused(on, read):
+    host = on("nvidia")
+    job = host.script(f"{REFUSED}{read}; select()")
+    assert "read from stdin" in host.run(sys.executable, job, input="one\ntwo\n").value
+
+
+def test_a_pipe_drained_before_the_import_is_refused(on):
+    code = f"import sys; sys.stdin.read(){REFUSED}select()"
+    assert "read from stdin" in on("nvidia").python(code, input="one\n").value
+
+
+def test_an_untouched_pipe_is_kept(on):
+    host = on("nvidia")
+    assert host.python(f"{LATE}; witness.report(input())", input="one\n").values == [CARD, "one"]
+    assert host.python(LATE, input="").values == [CARD]
+
+
+def test_a_file_on_stdin_is_rewound(on):
+    host = on("nvidia")
+    with open(host.folder / host.script("one\n", "input")) as file:
+        result = host.python(
+            f"import devsel; line = input(); {LATE}; witness.report(line)", stdin=file
+        )
+    assert result.values == [CARD, "one"]
+
+
+def test_a_start_that_found_nothing_is_final_too(on):
+    code = f"{REFUSED}devsel.use('cpu'); select()"
+    assert "loaded while every GPU was hidden" in on("nvidia").python(code).value
+
+
+def test_another_vendors_runtime_counts(on):
+    code = "import devsel, witness; witness.rocm(); devsel.use('cuda:2'); witness.report()"
+    assert on("all-vendors").python(code).values == [CARD]
+
+
+def test_importing_dpctl_is_not_starting_it(on):
+    code = "import dpctl, devsel, witness; devsel.use('xpu:2', respawn=False); witness.report()"
+    assert on("intel").python(code).values == [{"xpu": ["card2"]}]
+
+
+@pytest.mark.parametrize(
+    ("machine", "name", "value"),
+    [
+        ("nvidia", "CUDA_VISIBLE_DEVICES", "2"),
+        ("amd", "HIP_VISIBLE_DEVICES", "2"),
+        ("intel", "ONEAPI_DEVICE_SELECTOR", "level_zero:2"),
+    ],
+)
+def test_a_variable_that_was_set_too_late_fools_nobody(on, machine, name, value):
+    host = on(machine)
+    code = f"""
+        import os, devsel, witness
+        witness.seen()
+        os.environ[{name!r}] = {value!r}
+        devsel.use("gpu:0")
+        witness.report()
+    """
+    assert host.python(code).values == [host.witness(env={name: value})]
+
+
+def test_under_pytest_it_raises_and_the_run_goes_on(on):
+    host = on("intel")
+    test = host.script(
+        """
+        import devsel, dpctl, pytest
+        def test_late():
+            dpctl.get_devices()
+            with pytest.raises(devsel.TooLateError, match="pytest --devsel"):
+                devsel.use("level_zero:gpu:2")
+        def test_next():
+            assert devsel.current() is None
+    """,
+        "test_late.py",
+    )
+    assert "2 passed" in host.run(sys.executable, "-m", "pytest", test).stdout
+
+
+@pytest.mark.frameworks
+def test_a_notebook_kernel_lives_on(on):
+    supplies.require_module("ipykernel")
+    result = on("intel").python("""
+        import witness
+        from jupyter_client.manager import start_new_kernel
+
+        manager, client = start_new_kernel()
+        assert manager.ip == "127.0.0.1"
+        def cell(code):
+            shown = []
+            hook = lambda message: shown.append(message["content"].get("data", {}).get("text/plain"))
+            reply = client.execute_interactive(code, output_hook=hook, timeout=120)["content"]
+            witness.report([reply.get("ename"), reply.get("evalue"), *filter(None, shown)])
+        try:
+            cell("import devsel, dpctl, witness; kept = 7; devsel.use('xpu:1'); devsel.use('xpu:3')")
+            cell("dpctl.get_devices(); devsel.use('xpu:3'); devsel.use('level_zero:gpu:2')")
+            cell("pool = devsel.DevicePoolExecutor('xpu:2'); work = lambda: (kept, witness.xpu())")
+            cell("work(), pool.submit(work).result()")
+        finally:
+            manager.shutdown_kernel(now=True)
+    """)
+    chosen, late, _, after = result.values
+    assert chosen == [None, None, "<Selection xpu:3 (card3, 0000:1e:00.0) as xpu:0>"]
+    assert late[0] == "TooLateError"
+    assert "Restart the kernel" in late[1]
+    assert after == [None, None, "((7, ['card3']), (7, ['card2']))"]

@@ -1,0 +1,138 @@
+"""`devsel run` and `devsel each`, as a shell sees them."""
+
+import signal
+import sys
+
+import pytest
+
+from rig.host import next_value
+from rig.machines import CUDA
+from support import eventually, is_alive
+
+both = pytest.mark.parametrize("command", ["run", "each"])
+
+
+def test_run_becomes_the_command(on):
+    host = on("none")
+    job = host.start("devsel", "run", "cpu", "--", "sh", "-c", 'echo "[$$]"; exec sleep 600')
+    assert next_value(job) == [job.pid]
+    job.terminate()
+    assert job.wait() == -signal.SIGTERM
+
+
+def test_run_leaves_the_arguments_and_the_signals_alone(on):
+    host, words = on("none"), ["--wait", "--", "a b", "$(x)", "-h", ""]
+    assert host.devsel(
+        "run", "-1", "--layer=driver", "--", "printf", "%s|", *words
+    ).stdout == "|".join([*words, ""])
+    ignored = "grep", "SigIgn", "/proc/self/status"
+    assert host.devsel("run", "cpu", "--", *ignored).stdout == host.run(*ignored).stdout
+
+
+@both
+@pytest.mark.parametrize(
+    ("program", "status"), [("no-such-program", 127), ("/etc/passwd", 126), ("false", 1)]
+)
+def test_exit_statuses(on, command, program, status):
+    assert "Traceback" not in on("none").devsel(command, "cpu", "--", program, status=status).stderr
+
+
+@both
+@pytest.mark.parametrize(
+    "words",
+    [
+        [],
+        ["cpu"],
+        ["cpu", "--"],
+        ["cpu", "true"],
+        ["--", "true"],
+        ["cpu", "--wait=x", "--", "true"],
+    ],
+    ids=str,
+)
+def test_bad_usage(on, command, words):
+    assert "Traceback" not in on("none").devsel(command, *words, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "words", [["--wait", "5"], ["--wait", "9", "5"], ["5", "--wait"]], ids=" ".join
+)
+def test_a_bare_wait_does_not_swallow_the_selector(on, words):
+    assert on("nvidia").devsel("run", *words, "--", sys.executable, "-m", "witness").value == {
+        "cuda": [CUDA[5]]
+    }
+
+
+def test_each_labels_the_lines_of_one_copy_per_device(on):
+    job = f"{sys.executable} -m witness; printf 'no end' >&2"
+    result = on("nvidia").devsel("each", "cuda:5,2", "--", "sh", "-c", job)
+    assert sorted(result.stdout.splitlines()) == [
+        f'[cuda:{n}] {{"cuda": ["{CUDA[n]}"]}}' for n in (2, 5)
+    ]
+    assert sorted(result.stderr.splitlines()) == ["[cuda:2] no end", "[cuda:5] no end"]
+
+
+def test_each_keeps_lines_whole(on):
+    result = on("nvidia").devsel("each", "cuda:0-2", "--", "seq", 20000)
+    assert sorted(result.stdout.splitlines()) == sorted(
+        f"[cuda:{n}] {k + 1}" for n in range(3) for k in range(20000)
+    )
+
+
+FAIL_ON_ONE = 'if [ "$CUDA_VISIBLE_DEVICES" = 1 ]; then until [ -s pid ]; do :; done; exit 3; fi; '
+
+
+def test_each_stops_the_others_when_one_fails(on):
+    host = on("nvidia")
+    result = host.devsel(
+        "each",
+        "cuda:0,1",
+        "--",
+        "sh",
+        "-c",
+        FAIL_ON_ONE + "sleep 600 & echo $! >pid; wait",
+        status=3,
+    )
+    assert result.stderr == "devsel: cuda:1 failed with exit code 3\n"
+    eventually(lambda: not is_alive(int((host.folder / "pid").read_text())))
+
+
+def test_each_may_keep_going(on):
+    job = FAIL_ON_ONE + "echo $$ >pid; sleep 0.5; echo done"
+    result = on("nvidia").devsel(
+        "each", "cuda:0,1", "--keep-going", "--", "sh", "-c", job, status=3
+    )
+    assert result.stdout == "[cuda:0] done\n"
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1], ids=lambda n: n.name
+)
+def test_each_passes_signals_on_and_holds_its_claims(on, number):
+    host = on("nvidia-idle")
+    script = host.script(f"""
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [{number}])
+        print("ready")
+        print("got", int(signal.sigwait([{number}])))
+    """)
+    job = host.start("devsel", "each", "cuda:free,count=2", "--", sys.executable, script)
+    assert [job.stdout.readline()[9:] for _ in range(2)] == ["ready\n"] * 2
+    assert host.witness(env={"DEVSEL": "free"}) == {"cuda": [CUDA[2]]}
+    job.send_signal(number)
+    assert sorted(job.stdout) == [f"[cuda:{n}] got {number}\n" for n in range(2)]
+    assert job.wait() == 0
+
+
+def test_no_copy_outlives_a_killed_each(on):
+    job = on("nvidia").start(
+        "devsel", "each", "cuda:0", "--", "sh", "-c", "echo $$; exec sleep 600"
+    )
+    pid = int(job.stdout.readline().split()[1])
+    job.kill()
+    eventually(lambda: not is_alive(pid))
+
+
+def test_each_ends_when_its_reader_does(on):
+    result = on("nvidia").run("sh", "-c", "devsel each cuda:0,1 -- yes | head -n 1")
+    assert (result.stdout[-3:], "Traceback" in result.stderr) == (" y\n", False)
