@@ -1,5 +1,6 @@
 """What zz_devsel.pth runs. It lives outside the package, so that it works when that is broken."""
 
+import gc
 import os
 import sys
 
@@ -15,12 +16,15 @@ def start() -> None:
     # `site` reads the .pth files of a virtual environment more than once.
     if "devsel" in sys.modules or exempt():
         return
-    starting = True
+    starting, collecting = True, gc.isenabled()
+    gc.disable()  # Importing makes many objects and no garbage.
     try:
         __import__("devsel")
     except BaseException as error:
         # `site` would print an exception and then run the script anyway, on any device.
         os._exit(_report(error))
+    if collecting:
+        gc.enable()
     starting = False
 
 

@@ -189,7 +189,7 @@ def test_env_is_evaluated_by_real_shells(on, shell):
     program = supplies.program(shell, shell)
     source = 'eval "$(devsel env {})"' if shell == "sh" else "devsel env {} --shell fish | source"
     host = on("all-vendors")
-    odd = "opencl:gpu 'a' \"b\" $(touch x)`touch x`\\ \n!"
+    odd = "opencl:1 'a' \"b\" $(touch x)`touch x`\\ \n!"
     show = (
         "import os, witness; witness.report([witness.seen(), os.environ['ONEAPI_DEVICE_SELECTOR']])"
     )

@@ -77,7 +77,12 @@ AMD_MASKS = st.fixed_dictionaries(
     {}, optional={f"{name}_VISIBLE_DEVICES": AMD_LIST for name in ("ROCR", "HIP", "CUDA")}
 ).filter(lambda env: not is_doubled(env))
 
-SYCL_LIST = lists_of(*"* gpu cpu GPU 9 -1 1-3 02 1.0 1.1 2.* *.* 0.7 3. x".split(), " 1", "2 ", "")
+SYCL_LIST = lists_of(
+    *"* gpu cpu GPU 9 -1 1-3 02 1.0 1.1 2.* *.* 0.7 3. .1 x 1* 1gpu host fpga".split(),
+    " 1",
+    "2 ",
+    "",
+)
 SYCL_BACKENDS = st.sampled_from(
     [*["level_zero"] * 5, "*", "opencl", "LEVEL_ZERO", "!level_zero", "!*", "!opencl"]
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from devsel._device import Load
+from devsel._match import Verdict
 from devsel._text import listed, size
 
 TYPE_CHECKING = False
@@ -34,16 +35,9 @@ class Facts:
         return [p.pid for p in self.load(device).processes or () if p.pid != self.pid]
 
 
-class Verdict:
-    """`taken` is empty if too few candidates qualify now."""
-
-    def __init__(self, taken: list[Device], reasons: dict[Device, str]) -> None:
-        self.taken = taken
-        self.reasons = reasons
-
-
 def choose(match: Match, facts: Facts) -> Verdict:
-    term = match.term
+    if not (term := match.term).by_load:
+        return match.verdict()
     objections = {device: _objection(match, device, facts) for device in match.candidates}
     fit = [device for device, objection in objections.items() if objection is None]
     if term.claims:
@@ -53,7 +47,7 @@ def choose(match: Match, facts: Facts) -> Verdict:
     elif term.pick == "free":
         taken = _best_connected(fit, match.needed, facts)
     else:
-        taken = fit[: {"best": match.needed, "rank": None}.get(term.pick or "", term.count)]
+        taken = fit[: match.limit]
     reasons = {device: objection for device, objection in objections.items() if objection}
     for device in fit:
         reasons[device] = _merit(match, device, facts)
@@ -118,8 +112,6 @@ def _room(device: Device, facts: Facts) -> int:
 
 
 def _merit(match: Match, device: Device, facts: Facts) -> str:
-    if not match.term.by_load:
-        return "named" if match.term.which else "matches"
     free = facts.load(device).free_memory
     words = ["idle"] if match.term.pick == "free" else []
     words.append("free memory unknown" if free is None else f"{size(free)} free")

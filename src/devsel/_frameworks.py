@@ -89,13 +89,9 @@ def to_jax(device: Device, env: Environment) -> Any:
     raise NoDeviceError(f"JAX does not show {device}. Install its {device.backend} plugin.")
 
 
-def is_framework_device(value: object) -> bool:
-    return _is_a(value, "torch", "device") or _is_a(value, "dpctl", "SyclDevice")
-
-
 def from_framework(value: Any, env: Environment) -> Device:
     """The device that a `torch.device` or `dpctl.SyclDevice` names now."""
-    return _from_torch(value, env) if _is_a(value, "torch", "device") else _from_dpctl(value, env)
+    return _from_dpctl(value, env) if hasattr(value, "backend") else _from_torch(value, env)
 
 
 def _from_torch(value: Any, env: Environment) -> Device:
@@ -134,10 +130,6 @@ def _position(device: Device, env: Environment) -> int:
             "or start a child with its environ()."
         )
     return visible.index(device)
-
-
-def _is_a(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _import(name: str) -> Any:

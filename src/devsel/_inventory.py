@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from devsel import _frameworks, backends
+from devsel import backends
 from devsel._device import shown
 from devsel._errors import NoDeviceError
 from devsel._match import Match
@@ -107,7 +107,9 @@ class Inventory:
     def _gpu_vendor(self) -> str | None:
         names = [name for name in VENDORS if self.is_present(name)]
         if len(names) > 1:
-            built_for = _frameworks.torch_vendor()
+            from devsel._frameworks import torch_vendor
+
+            built_for = torch_vendor()
             names.sort(key=lambda name: name != built_for)
         for integrated_will_do in (False, True):
             for name in names:

@@ -15,6 +15,14 @@ if TYPE_CHECKING:
     from devsel._selector import Term, Which
 
 
+class Verdict:
+    """`taken` is empty if too few candidates qualify now."""
+
+    def __init__(self, taken: list[Device], reasons: dict[Device, str]) -> None:
+        self.taken = taken
+        self.reasons = reasons
+
+
 class Match:
     """The candidates for `term`, in its order, and why each other device is none."""
 
@@ -29,6 +37,19 @@ class Match:
     def needed(self) -> int:
         return self.term.count or 1
 
+    @property
+    def limit(self) -> int | None:
+        """How many to take at most. Ranks are dealt their share afterwards."""
+        return self.needed if self.term.claims else None if self.term.pick else self.term.count
+
+    def verdict(self) -> Verdict:
+        """For a term that asks nothing of the load."""
+        taken = self.candidates[: self.limit]
+        reasons = dict.fromkeys(self.candidates, f"beyond the first {self.limit}")
+        return Verdict(
+            taken, reasons | dict.fromkeys(taken, "named" if self.term.which else "matches")
+        )
+
     def _select(self, term: Term, devices: list[Device]) -> None:
         if term.type:
             self._keep(lambda device: _type(device) == term.type, f"not a {term.type}")
@@ -42,6 +63,7 @@ class Match:
             self._keep(wanted.__contains__, "not named")
             self.candidates = named
         else:
+            self.candidates = list(dict.fromkeys(self.candidates))
             self._keep(lambda device: device._site.role != "tile", "its card stands for it")
             if not term.by_load and term.name is None:
                 self._keep(lambda device: device._site.role != "spare", "shown only when named")

@@ -14,13 +14,12 @@ from devsel._text import counted, listed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from devsel._choose import Verdict
     from devsel._claims._ledger import Ledger
     from devsel._claims._locks import Claim
     from devsel._claims._wait_line import WaitLine
     from devsel._device import Device
     from devsel._inventory import Inventory
-    from devsel._match import Match
+    from devsel._match import Match, Verdict
 
 _REMEASURE = 0.5  # seconds between looks at the load; claims are cheaper, and watched closely
 _POLL = 0.005  # seconds, for each waiter ahead, so that a long queue costs little more than a short

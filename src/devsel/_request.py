@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from devsel import _frameworks, backends
+import sys
+
+from devsel import backends
 from devsel._device import Device
 from devsel._errors import SelectorError
 from devsel._inventory import by_backend
@@ -19,7 +21,9 @@ def read(value: object, env: Environment) -> Selector:
     items = _items(value)
     if all(isinstance(item, str) for item in items):
         return parse(",".join(map(str, items)), backends._exists)
-    devices = [i if isinstance(i, Device) else _frameworks.from_framework(i, env) for i in items]
+    from devsel._frameworks import from_framework
+
+    devices = [i if isinstance(i, Device) else from_framework(i, env) for i in items]
     return Selector([[Term(name).replace(which=own) for name, own in by_backend(devices).items()]])
 
 
@@ -30,6 +34,13 @@ def key(value: object) -> str:
         return str(read(items, {}))
     return ",".join(
         f"{i.backend} {i._site.key}" if isinstance(i, Device) else _name(i) for i in items
+    )
+
+
+def _is_framework_device(value: object) -> bool:
+    kinds = (("torch", "device"), ("dpctl", "SyclDevice"))
+    return any(
+        isinstance(value, getattr(sys.modules.get(module), name, ())) for module, name in kinds
     )
 
 
@@ -53,7 +64,7 @@ def _items(value: object) -> list[object]:
 def _item(value: object) -> list[object]:
     if isinstance(value, Selection):
         return [*value.devices]
-    if isinstance(value, (str, Device)) or _frameworks.is_framework_device(value):
+    if isinstance(value, (str, Device)) or _is_framework_device(value):
         return [value]
     if hasattr(value, "__index__") and not isinstance(value, bool):
         return [str(max(-2, min(value.__index__(), LARGEST + 1)))]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 
 from devsel import _record, _request, _variables, backends
-from devsel._choose import Facts, choose
 from devsel._device import Device, changed, shown
 from devsel._errors import NoDeviceError
 from devsel._inventory import Inventory, by_backend, meant_by
@@ -19,10 +18,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Literal
 
-    from devsel._choose import Verdict
     from devsel._claims._locks import Claim
     from devsel._device import Changes, Environment
-    from devsel._match import Match
+    from devsel._match import Match, Verdict
     from devsel._options import Options
     from devsel._picker import Picker
 
@@ -146,11 +144,7 @@ class Resolver:
             try:
                 matches = [self.inventory.match(term) for term in terms]
                 refuse_repeats([device for match in matches for device in match.candidates])
-                met = (
-                    picker.attempt(matches)
-                    if picker
-                    else ([choose(m, Facts(0)) for m in matches], None)
-                )
+                met = picker.attempt(matches) if picker else ([m.verdict() for m in matches], None)
             except NoDeviceError as error:
                 failures.append((terms, str(error)))
                 continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from devsel import _frameworks, _record
+from devsel import _record
 from devsel._device import Device, Site, changed
 from devsel._errors import NoDeviceError
 from devsel._text import listed, printable
@@ -79,15 +79,21 @@ class Selection:
 
     def to_torch(self) -> Any:
         """`device` as a `torch.device`, made torch's current one."""
-        return _frameworks.to_torch(self.device, os.environ.copy())
+        from devsel._frameworks import to_torch
+
+        return to_torch(self.device, os.environ.copy())
 
     def to_dpctl(self) -> Any:
         """`device` as a `dpctl.SyclDevice`."""
-        return _frameworks.to_dpctl(self.device, os.environ.copy())
+        from devsel._frameworks import to_dpctl
+
+        return to_dpctl(self.device, os.environ.copy())
 
     def to_jax(self) -> Any:
         """`device` as a `jax.Device`."""
-        return _frameworks.to_jax(self.device, os.environ.copy())
+        from devsel._frameworks import to_jax
+
+        return to_jax(self.device, os.environ.copy())
 
     def memory(self) -> Memory:
         """The memory of `device` in bytes: the driver's figures, and torch's for this process."""

@@ -8,6 +8,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+C_SPACE = " \t\n\v\f\r"  # What a C parser takes for space.
+
 
 def printable(text: str) -> str:
     """Text from outside, with nothing left in it that a terminal would act on."""

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from loky.backend.reduction import dumps
+from cloudpickle import dumps
 
 from devsel._errors import WorkerError
-from devsel._pool._worker import Call, Worker
+from devsel._pool._worker import Call, Worker, run_chunk
 from devsel._workers import Deal, require_positive
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class DevicePoolExecutor(Executor):
         require_positive(workers_per_device=workers_per_device)
         if initializer is not None and not callable(initializer):
             raise TypeError(f"the initializer must be callable, and is {initializer!r}")
-        setup = bytes(dumps((_initialize, (initializer, tuple(initargs)), {})))
+        setup = dumps((_initialize, (initializer, tuple(initargs)), {}))
         deal = Deal(selector, devices_per_worker, wait=wait, layer=layer, bind_cpus=bind_cpus)
         self._devices = [device for selection in deal.selections for device in selection.devices]
         self._crew = _Crew(deal, workers_per_device, setup)
@@ -77,7 +77,8 @@ class DevicePoolExecutor(Executor):
         deadline = None if timeout is None else time.monotonic() + timeout
         rows = zip(*iterables, strict=False)
         chunks = list(iter(lambda: list(itertools.islice(rows, chunksize)), []))
-        futures = [self._crew.submit((_run_chunk, (fn, chunk), {})) for chunk in chunks]
+        pickled = dumps(fn)  # Once, since a notebook's function goes whole.
+        futures = [self._crew.submit((run_chunk, (pickled, chunk), {})) for chunk in chunks]
         if progress and futures:
             from devsel._pool._progress import show
 
@@ -208,10 +209,6 @@ class _Crew:
 def _initialize(initializer: Callable[..., object] | None, arguments: tuple[object, ...]) -> None:
     if initializer is not None:
         initializer(*arguments)
-
-
-def _run_chunk(function: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list[T]:
-    return [function(*row) for row in chunk]
 
 
 def _results(futures: list[Future[list[T]]], deadline: float | None) -> Iterator[T]:

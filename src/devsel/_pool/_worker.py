@@ -9,11 +9,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
+from cloudpickle import dumps
 from loky.backend import get_context
-from loky.backend.reduction import dumps
 
 from devsel import _process, _workers
 from devsel._errors import WorkerError
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
-_LIFE_CHECK = 0.5  # seconds
 _EXIT_PATIENCE = 30  # seconds
 _starting = threading.Lock()
 
@@ -111,10 +109,6 @@ class Worker:
         assert self._pipe is not None
         try:
             self._pipe.send_bytes(message)
-            # The task's own children may keep the pipe open after the worker has died.
-            while not wait([self._pipe], _LIFE_CHECK):
-                if not self._process.is_alive():
-                    raise EOFError
             reply = self._pipe.recv_bytes()
         except (EOFError, OSError):
             process = self._process
@@ -126,8 +120,16 @@ class Worker:
         raise outcome from RemoteTraceback(f"on {self.selection}\n{remote_traceback}")
 
 
+def run_chunk(pickled: bytes, chunk: list[tuple[Any, ...]]) -> list[Any]:
+    function = pickle.loads(pickled)
+    return [function(*row) for row in chunk]
+
+
 def _serve(pipe: Connection[Any, Any], parent: int, removed: list[str], bind_cpus: bool) -> None:
     _workers.die_with_parent(parent)
+    if sys.platform != "win32":  # The pipe's end is how the parent learns of this worker's death.
+        os.set_inheritable(pipe.fileno(), False)
+        os.register_at_fork(after_in_child=pipe.close)
     _process.write(dict.fromkeys([*removed, "DEVSEL"]))
     signal.signal(signal.SIGINT, lambda *_: None)  # The parent decides what Ctrl-C ends.
     if selection := _process.current():
@@ -139,17 +141,17 @@ def _serve(pipe: Connection[Any, Any], parent: int, removed: list[str], bind_cpu
         pass
 
 
-def _perform(message: bytes) -> bytes:
+def _perform(message: bytes) -> Any:
     try:
         function, arguments, keywords = pickle.loads(message)
-        return bytes(dumps((None, function(*arguments, **keywords))))
+        return dumps((None, function(*arguments, **keywords)))
     except BaseException as error:
         report = traceback.format_exc()
         try:
-            pickle.loads(reply := bytes(dumps((report, error))))
+            pickle.loads(reply := dumps((report, error)))
         except Exception:
             stand_in = WorkerError(f"the task raised {error!r}, which cannot be sent back")
-            return bytes(dumps((report, stand_in)))
+            return dumps((report, stand_in))
         return reply
     finally:
         for stream in (sys.stdout, sys.stderr):

@@ -71,7 +71,8 @@ def _accelerators(*, installed: bool = False) -> list[str]:
         from importlib.metadata import entry_points
 
         names += sorted(entry_points(group=_ENTRY_POINTS).names)
-    return [name for name in dict.fromkeys(names) if name not in ("opencl", "cpu")]
+    absent = ("opencl", "cpu") if sys.platform == "darwin" else ("opencl", "cpu", "mps")
+    return [name for name in dict.fromkeys(names) if name not in absent]
 
 
 def _before_fork() -> None:

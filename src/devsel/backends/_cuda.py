@@ -8,8 +8,8 @@ import sys
 from devsel import _system
 from devsel._device import Device, Site, changed
 from devsel._errors import NoDeviceError
-from devsel._text import listed
-from devsel.backends import _libraries, _masks
+from devsel._text import is_number, listed
+from devsel.backends import _libraries
 from devsel.backends._base import Backend
 
 TYPE_CHECKING = False
@@ -101,7 +101,7 @@ class Cuda(Backend):
         return super()._showing(env)
 
     def _running(self, env: Environment) -> list[str] | None:
-        libcuda = _libraries.loaded(_LIBCUDA)
+        libcuda = _libcuda()
         if libcuda is None or self._inherited_a_start():
             return None
         if _driver_status():
@@ -121,6 +121,8 @@ class Cuda(Backend):
     def _misreadings(self, env: Environment) -> list[tuple[str, str]]:
         if MASK not in env:
             return []
+        from devsel.backends import _masks
+
         everything = self.devices(changed(env, {MASK: None}))
         return _masks.misreading(MASK, env, len(self.devices(env)), len(everything))
 
@@ -148,13 +150,17 @@ def _ask_libcuda(env: Environment) -> list[dict[str, Any]]:
     return list(_ask.in_child("cuda.devices", "NVIDIA's driver (libcuda)", env))
 
 
+def _libcuda() -> Any:
+    from devsel.backends import _c
+
+    return _c.loaded(_LIBCUDA)
+
+
 def _driver_status() -> int | None:
     """What libcuda answers without being started: 0 once it has been. None if it is not loaded."""
-    if (libcuda := _libraries.loaded(_LIBCUDA)) is None:
-        return None
-    import ctypes
+    from devsel.backends._c import Int, byref
 
-    return int(libcuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())))
+    return int(libcuda.cuDeviceGetCount(byref(Int()))) if (libcuda := _libcuda()) else None
 
 
 def _keys(uuids: list[str], cards: list[Card]) -> list[str]:
@@ -219,7 +225,7 @@ def _inside_mask(cards: list[Card], env: Environment) -> list[Device]:
     inside: list[Device] = []
     for position, device in enumerate(devices):
         entry = entries[position].strip() if safe else ""
-        entry = entry if _masks.is_plain_number(entry) else str(device.uuid)
+        entry = entry if is_number(entry) and str(int(entry)) == entry else str(device.uuid)
         index = inside[-1].index + 1 if inside else 0
         if device.subindex is None or (named and _is_named(device, entries)):
             inside.append(_numbered(device, index, None, entry))

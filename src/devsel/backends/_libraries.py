@@ -10,8 +10,6 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ctypes import CDLL
-
     from devsel._device import Environment
 
 _MULTIARCH = getattr(sys.implementation, "_multiarch", "")
@@ -39,18 +37,3 @@ def installed(env: Environment, *names: str) -> bool:
     except OSError:
         return False
     return any(f"{name}\0".encode() in cache for name in names)
-
-
-def loaded(name: str) -> CDLL | None:
-    """The library, if this process has already loaded it."""
-    import ctypes
-
-    if sys.platform == "win32":
-        find = ctypes.WinDLL("kernel32").GetModuleHandleW
-        find.restype = ctypes.c_void_p
-        return ctypes.CDLL(name, handle=handle) if (handle := find(name)) else None
-    else:  # noqa: RET505 (mypy narrows on the platform only so)
-        try:
-            return ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
-        except OSError:
-            return None

@@ -1,20 +1,14 @@
-"""What the vendors' lists of device numbers have in common."""
+"""Noticing a list of device numbers that does not mean what it seems to."""
 
 from __future__ import annotations
 
-from devsel._text import counted, is_number, quoted
+from devsel._text import C_SPACE, counted, is_number, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from devsel._device import Environment
 
-C_SPACE = " \t\n\v\f\r"
 _NOTHING = ("", "-1", "none", "nodevfiles", "void")
-
-
-def is_plain_number(text: str) -> bool:
-    """Whether every vendor reads this as the number that it looks like."""
-    return is_number(text) and str(int(text)) == text
 
 
 def misreading(name: str, env: Environment, reads: int, exist: int) -> list[tuple[str, str]]:

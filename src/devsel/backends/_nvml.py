@@ -5,24 +5,24 @@ This runs at interpreter start-up, where nvidia-ml-py would cost three times as 
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 
 from devsel._device import Device, Site
 from devsel._errors import NoDeviceError
-from devsel.backends import _ask
+from devsel.backends import _ask, _c
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from devsel._device import Environment
 
 _NOT_SUPPORTED = 3
+_Text, _Words = _c.Char * 96, _c.Unsigned * 32
 _ADVICE = {
     9: "Load the NVIDIA kernel driver; nvidia-smi should then work.",
     18: "The driver was updated while loaded. Reboot, or reload its kernel modules.",
 }
-_started: dict[int, ctypes.CDLL] = {}  # By process id: a forked child must start NVML again.
+_started: dict[int, _c.Library] = {}  # By process id: a forked child must start NVML again.
 
 
 class Card:
@@ -34,7 +34,7 @@ class Card:
 
 
 class _CallError(Exception):
-    def __init__(self, nvml: ctypes.CDLL, code: int) -> None:
+    def __init__(self, nvml: _c.Library, code: int) -> None:
         super().__init__(nvml.nvmlErrorString(code).decode(errors="replace"))
         self.code = code
 
@@ -46,7 +46,7 @@ def cards(env: Environment) -> list[Card] | None:
 
 def driver_release() -> int:
     """Such as 580. Valid once `cards` has been."""
-    version = ctypes.create_string_buffer(96)
+    version = _Text()
     _call(_started[os.getpid()], "nvmlSystemGetDriverVersion", version, len(version))
     return int(version.value.partition(b".")[0])
 
@@ -61,20 +61,20 @@ def _cards() -> list[Card] | None:
         raise NoDeviceError(f"NVIDIA's driver does not work: {error}. {advice}") from None
 
 
-def _start() -> ctypes.CDLL | None:
+def _start() -> _c.Library | None:
     """It is never shut down, because some drivers fail after repeated starts."""
     if os.getpid() not in _started:
-        try:
-            nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
-        except OSError:
+        if (
+            nvml := _c.load("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+        ) is None:
             return None
-        nvml.nvmlErrorString.restype = ctypes.c_char_p
+        nvml.nvmlErrorString.restype = _c.Text
         _call(nvml, "nvmlInit_v2")
         _started[os.getpid()] = nvml
     return _started[os.getpid()]
 
 
-def _card(nvml: ctypes.CDLL, index: int) -> Card:
+def _card(nvml: _c.Library, index: int) -> Card:
     try:
         handle = _handle(nvml, "nvmlDeviceGetHandleByIndex_v2", index)
         device = _describe(nvml, handle, index, _pci_address(nvml, handle))
@@ -84,8 +84,8 @@ def _card(nvml: ctypes.CDLL, index: int) -> Card:
         return Card(Device("cuda", index)._at(site))
 
 
-def _describe(nvml: ctypes.CDLL, handle: ctypes.c_void_p, index: int, pci: str | None) -> Device:
-    memory = (ctypes.c_ulonglong * 3)()
+def _describe(nvml: _c.Library, handle: object, index: int, pci: str | None) -> Device:
+    memory = _Words()  # nvmlMemory_t, which starts with the total in 64 bits
     status = nvml.nvmlDeviceGetMemoryInfo(handle, memory)
     return Device(
         "cuda",
@@ -93,26 +93,26 @@ def _describe(nvml: ctypes.CDLL, handle: ctypes.c_void_p, index: int, pci: str |
         name=_text(nvml, "nvmlDeviceGetName", handle),
         uuid=_text(nvml, "nvmlDeviceGetUUID", handle),
         pci=pci,
-        total_memory=None if status else memory[0],
+        total_memory=None if status else int.from_bytes(bytes(memory)[:8], sys.byteorder),
         integrated=status == _NOT_SUPPORTED,  # It has no memory of its own to report.
     )
 
 
-def _pci_address(nvml: ctypes.CDLL, handle: ctypes.c_void_p) -> str | None:
-    info = (ctypes.c_uint * 17)()  # nvmlPciInfo_t, whose numbers follow 16 bytes of text
+def _pci_address(nvml: _c.Library, handle: object) -> str | None:
+    info = _Words()  # nvmlPciInfo_t, whose numbers follow 16 bytes of text
     if nvml.nvmlDeviceGetPciInfo_v3(handle, info):
         return None
     return "{:04x}:{:02x}:{:02x}.0".format(*info[4:7])
 
 
-def _is_split(nvml: ctypes.CDLL, handle: ctypes.c_void_p) -> bool:
-    now, pending = ctypes.c_uint(), ctypes.c_uint()
+def _is_split(nvml: _c.Library, handle: object) -> bool:
+    now, pending = _c.Unsigned(), _c.Unsigned()
     if hasattr(nvml, "nvmlDeviceGetMigMode"):  # From R450 on.
-        nvml.nvmlDeviceGetMigMode(handle, ctypes.byref(now), ctypes.byref(pending))
+        nvml.nvmlDeviceGetMigMode(handle, _c.byref(now), _c.byref(pending))
     return bool(now.value)
 
 
-def _instances(nvml: ctypes.CDLL, handle: ctypes.c_void_p, card: Device) -> list[Device]:
+def _instances(nvml: _c.Library, handle: object, card: Device) -> list[Device]:
     instances: list[Device] = []
     for slot in range(_number(nvml, "nvmlDeviceGetMaxMigDeviceCount", handle)):
         try:
@@ -126,24 +126,24 @@ def _instances(nvml: ctypes.CDLL, handle: ctypes.c_void_p, card: Device) -> list
     return instances
 
 
-def _call(nvml: ctypes.CDLL, function: str, *arguments: object) -> None:
+def _call(nvml: _c.Library, function: str, *arguments: object) -> None:
     if code := getattr(nvml, function)(*arguments):
         raise _CallError(nvml, code)
 
 
-def _number(nvml: ctypes.CDLL, function: str, *arguments: object) -> int:
-    number = ctypes.c_uint()
-    _call(nvml, function, *arguments, ctypes.byref(number))
-    return number.value
+def _number(nvml: _c.Library, function: str, *arguments: object) -> int:
+    number = _c.Unsigned()
+    _call(nvml, function, *arguments, _c.byref(number))
+    return int(number.value)
 
 
-def _handle(nvml: ctypes.CDLL, function: str, *arguments: object) -> ctypes.c_void_p:
-    handle = ctypes.c_void_p()
-    _call(nvml, function, *arguments, ctypes.byref(handle))
+def _handle(nvml: _c.Library, function: str, *arguments: object) -> object:
+    handle = _c.Pointer()
+    _call(nvml, function, *arguments, _c.byref(handle))
     return handle
 
 
-def _text(nvml: ctypes.CDLL, function: str, handle: ctypes.c_void_p) -> str:
-    text = ctypes.create_string_buffer(96)
+def _text(nvml: _c.Library, function: str, handle: object) -> str:
+    text = _Text()
     _call(nvml, function, handle, text, len(text))
-    return text.value.decode(errors="replace")
+    return os.fsdecode(text.value)

@@ -8,8 +8,8 @@ import sys
 from devsel import _system
 from devsel._device import Device, Load, Site, changed
 from devsel._errors import NoDeviceError
-from devsel._text import listed, quoted
-from devsel.backends import _libraries, _masks
+from devsel._text import C_SPACE, listed, quoted
+from devsel.backends import _libraries
 from devsel.backends._base import Backend
 
 TYPE_CHECKING = False
@@ -83,6 +83,8 @@ class Rocm(Backend):
         return [{f"XGMI {hive}"} if (hive := hives.get(str(d.pci))) else set() for d in devices]
 
     def _misreadings(self, env: Environment) -> list[tuple[str, str]]:
+        from devsel.backends import _masks
+
         cards = _cards(env)
         lower = _through_rocr(cards, env.get(ROCR))
         findings = _masks.misreading(ROCR, env, len(lower), len(cards))
@@ -139,7 +141,7 @@ def _through_rocr(cards: list[Device], mask: str | None) -> list[Device]:
         return cards
     taken: list[Device] = []
     for raw in mask.removesuffix(",").split(",")[: len(cards)]:
-        if not (entry := raw.strip(_masks.C_SPACE).upper()):
+        if not (entry := raw.strip(C_SPACE).upper()):
             return []
         if entry.startswith("G"):
             found = [
@@ -184,13 +186,15 @@ def _through_hip(cards: list[Device], mask: str | None) -> list[int]:
 
 
 def _loaded_hip() -> Any:
+    from devsel.backends import _c
+
     if _WINDOWS:
         from devsel.backends._probes.probe_hip import WINDOWS_LIBRARIES
 
         paths = list(WINDOWS_LIBRARIES)
     else:
         paths = [path for path in _system.mapped_files() if "/libamdhip64" in path]
-    return next(filter(None, map(_libraries.loaded, paths)), None)
+    return next(filter(None, map(_c.loaded, paths)), None)
 
 
 def _ask_hip(env: Environment) -> Any:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from devsel._errors import NoDeviceError
-from devsel._text import quoted
-from devsel.backends._masks import C_SPACE
+from devsel._text import C_SPACE, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 ALLOWLIST = "SYCL_DEVICE_ALLOWLIST"
 _BACKENDS = ("host", "opencl", "level_zero", "cuda", "hip", "native_cpu", "offload", "*")
-_TYPES = ("cpu", "gpu", "fpga")
+_TYPES = ("cpu", "gpu", "host")
 
 
 class MalformedError(Exception):
@@ -29,9 +28,9 @@ class _Target:
     def __init__(self, backend: str, discards: bool, text: str) -> None:
         self.backend = backend
         self.discards = discards
-        device, *parts = [part for part in text.split(".") if part] or [""]
-        self.is_any = "*" in device
-        self.type = next((name for name in _TYPES if name in device), None)
+        device, *parts = text.split(".")
+        self.is_any = device == "*"
+        self.type = device if device in _TYPES else None
         self.number = None if self.is_any or self.type else _integer(device)
         if parts and self.type:
             raise MalformedError("a tile needs a card's number, not a type")
@@ -64,7 +63,9 @@ def visible(
         covering = [t for t in targets if t.covers(backend, number, row.get("type", "gpu"))]
         discarded = {tile for t in covering if t.discards for tile in _tiles(t, row)}
         accepted = [tile for t in covering if not t.discards for tile in _tiles(t, row)]
-        found += [(number, tile, row) for tile in dict.fromkeys(accepted) if tile not in discarded]
+        # A card that is named twice shows once, but a tile shows twice.
+        once = [t for n, t in enumerate(accepted) if t is not None or None not in accepted[:n]]
+        found += [(number, tile, row) for tile in once if tile not in discarded]
     return found
 
 
@@ -75,7 +76,7 @@ def parse(value: str) -> list[_Target]:
     discards = [target.discards for target in targets]
     if discards != sorted(discards):
         raise MalformedError("terms with ! must come last")
-    return targets if not all(discards) else [_Target("*", False, "*"), *targets]
+    return [_Target("*", False, "*"), *targets] if discards[:1] == [True] else targets
 
 
 def loads_adapter(backend: str, env: Environment) -> bool:
@@ -102,7 +103,7 @@ def other_terms(backend: str, env: Environment) -> tuple[list[str], list[str]]:
     kept = []
     for term in filter(None, env.get(SELECTOR, "").split(";")):
         name, _, items = term.lower().removeprefix("!").partition(":")
-        if name not in (backend, "*") or (name == "*" and set(items.split(",")) <= {"cpu", "fpga"}):
+        if name not in (backend, "*") or (name == "*" and set(items.split(",")) == {"cpu"}):
             kept.append(term)
     return [t for t in kept if not t.startswith("!")], [t for t in kept if t.startswith("!")]
 

@@ -8,7 +8,7 @@ from devsel import _system
 from devsel._device import changed
 from devsel._errors import NoDeviceError
 from devsel._text import is_number, listed, quoted
-from devsel.backends import _libraries, _masks
+from devsel.backends import _libraries
 from devsel.backends._base import Backend
 
 TYPE_CHECKING = False
@@ -72,7 +72,9 @@ class Xpu(Backend):
 
     def started(self, env: Environment) -> bool:
         if _WINDOWS:
-            return any(_libraries.loaded(f"{name}.dll") for name in (*_STARTED, "ze_intel_gpu64"))
+            from devsel.backends import _c
+
+            return any(_c.loaded(f"{name}.dll") for name in (*_STARTED, "ze_intel_gpu64"))
         libraries = [path.rpartition("/lib")[2] for path in _system.mapped_files()]
         if any(library.startswith(_STARTED) for library in libraries):
             return True
@@ -115,7 +117,7 @@ class Xpu(Backend):
         return [name for name in (SELECTOR, "SYCL_DEVICE_ALLOWLIST", MASK) if name in env]
 
     def _misreadings(self, env: Environment) -> list[tuple[str, str]]:
-        from devsel.backends import _level_zero
+        from devsel.backends import _level_zero, _masks
 
         roots = len(_level_zero.roots(env))
         findings = _selector_misreadings(env, roots) if SELECTOR in env else []

@@ -162,6 +162,6 @@ API int cuGetExportTable(const void **table, const void *id) { *table = NULL; re
 API int cuDevicePrimaryCtxGetState(unsigned ordinal, unsigned *flags, int *is_active) {
     REQUIRE_STARTED;
     *flags = 0;
-    *is_active = true;
+    *is_active = false;
     return SUCCESS;
 }

@@ -51,6 +51,7 @@ API int nvmlInitWithFlags(unsigned flags) {
     return SUCCESS;
 }
 API int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+ALIAS(nvmlInit, nvmlInit_v2);
 API int nvmlShutdown(void) { REQUIRE_STARTED; users--; return SUCCESS; }
 
 API const char *nvmlErrorString(int code) {
@@ -66,6 +67,11 @@ API const char *nvmlErrorString(int code) {
 API int nvmlSystemGetDriverVersion(char *out, unsigned room) {
     REQUIRE_STARTED;
     snprintf(out, room, "%u.159.04", machine.release);
+    return SUCCESS;
+}
+
+API int nvmlSystemGetCudaDriverVersion_v2(int *version) {
+    *version = 13000;
     return SUCCESS;
 }
 
@@ -221,12 +227,14 @@ API int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device *device, unsigned link, PciIn
     return nvmlDeviceGetPciInfo_v3(machine.cards[link], info);
 }
 
-/* Monitoring tools also ask for these. */
+/* torch and monitoring tools also ask for these. */
 
 #define UNSUPPORTED(name) API int nvmlDeviceGet##name(void) { return NOT_SUPPORTED; }
 UNSUPPORTED(CudaComputeCapability)
 UNSUPPORTED(EnforcedPowerLimit)
 UNSUPPORTED(FanSpeed)
+UNSUPPORTED(GpuFabricInfoV)
+UNSUPPORTED(HandleByPciBusId_v2)
 UNSUPPORTED(PowerManagementLimit)
 UNSUPPORTED(PowerUsage)
 UNSUPPORTED(Temperature)
