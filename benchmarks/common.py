@@ -13,7 +13,10 @@ HERE = Path(__file__).parent
 PAIRS = 61
 
 # Each peer takes the freest card, in the way that its own documentation shows.
-_SET = "import os; os.environ['CUDA_DEVICE_ORDER'] = 'PCI_BUS_ID'; os.environ['CUDA_VISIBLE_DEVICES'] ="
+_SET = (
+    "import os; os.environ['CUDA_DEVICE_ORDER'] = 'PCI_BUS_ID'; "
+    "os.environ['CUDA_VISIBLE_DEVICES'] ="
+)
 ONE_LINER = (
     "import pynvml as n; n.nvmlInit(); free = lambda i: "
     "n.nvmlDeviceGetMemoryInfo(n.nvmlDeviceGetHandleByIndex(i)).free; "
@@ -21,7 +24,8 @@ ONE_LINER = (
 )
 PEERS = {
     "nvidia-ml-py one-liner": ONE_LINER,
-    "nvitop": f"import nvitop; {_SET} ','.join(nvitop.select_devices(format='uuid', min_count=1, max_count=1))",
+    "nvitop": f"import nvitop; {_SET} "
+    "','.join(nvitop.select_devices(format='uuid', min_count=1, max_count=1))",
     "py3nvml": "import py3nvml; py3nvml.grab_gpus(1, gpu_fraction=0.8)",
     "autocvd": "from autocvd import autocvd; autocvd(least_used=True, progress=False)",
     "GPUtil": f"import GPUtil; {_SET} str(GPUtil.getFirstAvailable(order='memory')[0])",

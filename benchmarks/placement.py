@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import common
 from common import PEERS, on, row
-
 from rig.host import Result
 from rig.machines import CUDA, MACHINES, MIXED, Machine
 
@@ -29,7 +28,7 @@ _CASES = {
     ),
     "Late choice": ("nvidia", {"first": "import witness; witness.cuda()"}, [5]),
     "Mixed cards": (
-        Machine([MIXED[0], *(replace(c, used=23000, pid=9) for c in MIXED[1:])]),
+        Machine([replace(MIXED[0], used=4), *(replace(c, used=23000, pid=9) for c in MIXED[1:])]),
         {},
         [0],
     ),
@@ -62,6 +61,8 @@ def _command(tool, first):
     if tool == "gpu-gate":
         return "gpu-gate", "run", "--", sys.executable, "-c", _REPORT
     choose = PEERS.get(tool, "import devsel; devsel.use('cuda:free')")
+    if tool == "nvitop":  # Its documented way of staying inside an inherited mask.
+        choose = choose.replace("select_devices(", "select_devices(nvitop.Device.cuda.all(), ")
     return sys.executable, "-c", f"{first}; {choose}; {_REPORT}"
 
 

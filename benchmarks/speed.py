@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import ONE_LINER, PEERS, compare, on, python, row, table
-
 from rig.machines import MACHINES
 
 _DPCTL = "import dpctl; dpctl.get_devices()"

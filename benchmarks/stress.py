@@ -18,8 +18,8 @@ import time
 from collections import defaultdict
 
 import devsel
-import devsel._claims._holders
-import devsel._claims._wait_line
+import devsel._holders
+import devsel._wait_line
 
 SECOND_USER = 65534
 

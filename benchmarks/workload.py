@@ -8,10 +8,9 @@ import time
 from pathlib import Path
 
 from common import HERE, compare, on, python, row, table
-from speed import peak
-
 from rig.host import next_value
 from rig.machines import Machine, Nvidia
+from speed import peak
 
 _WATCH = 5  # seconds for which waiters are left waiting, to see what that costs
 

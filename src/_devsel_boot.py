@@ -16,14 +16,17 @@ def start() -> None:
     # `site` reads the .pth files of a virtual environment more than once.
     if "devsel" in sys.modules or exempt():
         return
+    # Importing makes many objects and no garbage, so they go straight to the oldest generation.
     starting, collecting = True, gc.isenabled()
-    gc.disable()  # Importing makes many objects and no garbage.
+    gc.disable()
     try:
         __import__("devsel")
     except BaseException as error:
         # `site` would print an exception and then run the script anyway, on any device.
         os._exit(_report(error))
     if collecting:
+        gc.freeze()
+        gc.unfreeze()
         gc.enable()
     starting = False
 

@@ -120,7 +120,7 @@ def test_a_second_use_swaps_the_claim_and_a_failed_one_keeps_it(on):
     result = on("nvidia-idle").python("""
         import devsel, witness
         def free():
-            witness.report([d.index for d in devsel.devices("cuda:0-2") if devsel.devices(f"{d},free")])
+            witness.report([n for n in range(3) if devsel.devices(f"cuda:{n},free")])
         devsel.use("cuda:0,free"); free()
         devsel.use("cuda:0,1,free,count=2"); free()
         devsel.use("cuda:1"); free()
@@ -173,7 +173,8 @@ def test_children_compete_only_with_their_siblings(on):
         job = [sys.executable, "-c", "import sys, witness; witness.report(); sys.stdin.read()"]
         children = []
         for _ in range(3):
-            children.append(subprocess.Popen(job, env=os.environ | {"DEVSEL": "free"}, stdin=-1, stdout=-1))
+            env = os.environ | {"DEVSEL": "free"}
+            children.append(subprocess.Popen(job, env=env, stdin=-1, stdout=-1))
             witness.report(children[-1].stdout.readline().decode().strip() or [children[-1].wait()])
     """,
         env={"DEVSEL": "cuda:4-7,free,count=2"},

@@ -30,7 +30,10 @@ def cuda_torch(on):
 @pytest.mark.cuda_torch
 class TestCudaTorch:
     def test_importing_and_counting_are_in_time(self, cuda_torch):
-        code = "; torch.cuda.device_count(); witness.report(card(devsel.use('cuda:0', respawn=False).to_torch()))"
+        code = """
+        torch.cuda.device_count()
+        witness.report(card(devsel.use("cuda:0", respawn=False).to_torch()))
+        """
         assert cuda_torch("nvidia-mixed", code).values == [CUDA[0]]
 
     def test_asking_whether_it_is_available_is_not(self, cuda_torch):
@@ -67,7 +70,10 @@ class TestCudaTorch:
         assert result.values == ["refused"]
 
     def test_without_hiding_the_device_is_made_current(self, cuda_torch):
-        code = "; torch.cuda.init(); witness.report([str(devsel.use('name=T400', hide=False).to_torch()), card()])"
+        code = """
+        torch.cuda.init()
+        witness.report([str(devsel.use("name=T400", hide=False).to_torch()), card()])
+        """
         assert cuda_torch("nvidia-mixed", code).value == ["cuda:2", CUDA[0]]
 
     def test_a_torch_device_means_what_it_names_now(self, cuda_torch):
@@ -95,7 +101,12 @@ class TestCudaTorch:
         assert "this process does not see cuda:4" in result.stderr
 
     def test_memory(self, cuda_torch):
-        code = "; s = devsel.use('cuda:1'); witness.report(s.memory()); s.to_torch(); witness.report(s.memory())"
+        code = """
+        selection = devsel.use("cuda:1")
+        witness.report(selection.memory())
+        selection.to_torch()
+        witness.report(selection.memory())
+        """
         assert cuda_torch("nvidia", code).values == [[81559 << 20, 41559 << 20, 0, 0, 0, 0]] * 2
 
     def test_the_accelerate_example_ends_on_the_chosen_card(self, cuda_torch):
@@ -182,5 +193,8 @@ def test_opencl(on, selector, gpus):
         "OCL_ICD_FILENAMES": driver,
         "LD_LIBRARY_PATH": f"{host.env['LD_LIBRARY_PATH']}:{driver.parent}",
     }
-    code = f"import devsel, witness; d = devsel.use({selector!r}).to_dpctl(); witness.report([d.filter_string, witness.xpu()])"
+    code = f"""
+        import devsel, witness
+        witness.report([devsel.use({selector!r}).to_dpctl().filter_string, witness.xpu()])
+    """
     assert host.python(code, env=env).value == ["opencl:cpu:0", gpus]

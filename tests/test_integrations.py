@@ -15,7 +15,8 @@ TESTS = """
     @pytest.mark.parametrize("n", range(12))
     def test_log(n):
         worker = os.environ.get("PYTEST_XDIST_WORKER", "alone")
-        pathlib.Path(f"{worker}.json").write_text(json.dumps([witness.cuda(), str(devsel.current())]))
+        seen = [witness.cuda(), str(devsel.current())]
+        pathlib.Path(f"{worker}.json").write_text(json.dumps(seen))
         if worker == os.environ.get("CRASH"):
             os._exit(1)
 """
@@ -81,7 +82,8 @@ def test_a_dask_cluster_has_a_worker_on_each_card(on, machine, backend, cards):
         witness.seen()
         with LocalDeviceCluster("gpu:1,2") as cluster, Client(cluster) as client:
             assert cluster.scheduler_address.startswith("tcp://127.0.0.1:")
-            on = lambda name: client.submit(witness.seen, workers=[name], resources={{"GPU": 1}}, pure=False)
+            options = {{"resources": {{"GPU": 1}}, "pure": False}}
+            on = lambda name: client.submit(witness.seen, workers=[name], **options)
             witness.report(client.gather([on("{backend}:1"), on("{backend}:2")]))
     """,
         env=NO_MONITORING,

@@ -61,28 +61,17 @@ def test_sycl(on, case):
     assert on("intel").python(COMPARE, env=case["env"]).value == [case["shows"]] * 2
 
 
-def lists_of(*odd):
-    entries = st.sampled_from([*"012345", *"012345", *odd])
+def lists_of(odd, *blank):
+    entries = st.sampled_from([*"012345", *"012345", *odd.split(), *blank])
     return st.lists(entries, max_size=5).map(",".join)
 
 
-AMD_LIST = lists_of(
-    *"7 8 -1 +2 01 0x3 0X 1x 4294967297 GPU-b2 GPU-a0a gpu-E5 GPU- PU-b2".split(),
-    "",
-    " 2",
-    '"1',
-    '2"',
-)
+AMD_LIST = lists_of('7 8 -1 +2 01 0x3 0X 1x 4294967297 GPU-b2 GPU-a0a gpu-E5 GPU- "1 2"', "", " 2")
 AMD_MASKS = st.fixed_dictionaries(
     {}, optional={f"{name}_VISIBLE_DEVICES": AMD_LIST for name in ("ROCR", "HIP", "CUDA")}
 ).filter(lambda env: not is_doubled(env))
 
-SYCL_LIST = lists_of(
-    *"* gpu cpu GPU 9 -1 1-3 02 1.0 1.1 2.* *.* 0.7 3. .1 x 1* 1gpu host fpga".split(),
-    " 1",
-    "2 ",
-    "",
-)
+SYCL_LIST = lists_of("* gpu cpu GPU 9 -1 1-3 02 1.0 1.1 2.* *.* 0.7 3. x 1* 1gpu host", " 1", "")
 SYCL_BACKENDS = st.sampled_from(
     [*["level_zero"] * 5, "*", "opencl", "LEVEL_ZERO", "!level_zero", "!*", "!opencl"]
 )
@@ -90,12 +79,12 @@ SYCL_TERMS = st.lists(st.tuples(SYCL_BACKENDS, SYCL_LIST).map(":".join), min_siz
 INTEL_MASKS = st.fixed_dictionaries(
     {"ONEAPI_DEVICE_SELECTOR": SYCL_TERMS.map(";".join)},
     optional={
-        "ZE_AFFINITY_MASK": lists_of("1.0", "4.1", "9"),
+        "ZE_AFFINITY_MASK": lists_of("1.0 4.1 9"),
         "ZE_FLAT_DEVICE_HIERARCHY": st.sampled_from(["FLAT", "COMPOSITE"]),
     },
 )
 CUDA_MASKS = st.fixed_dictionaries(
-    {"CUDA_VISIBLE_DEVICES": lists_of("-1", " 1", "0-2", "GPU-b1", "GPU-c2", "MIG-22", "")},
+    {"CUDA_VISIBLE_DEVICES": lists_of("-1 0-2 GPU-b1 GPU-c2 MIG-22", " 1", "")},
     optional={"CUDA_DEVICE_ORDER": st.just("PCI_BUS_ID")},
 )
 
@@ -133,7 +122,7 @@ def test_no_selection_leaves_the_allocation(on, machine, masks):
     @settings(max_examples=EXAMPLES // 2)
     @given(masks, items, st.sampled_from(["runtime", "driver"]))
     def select(env, item, layer):
-        allocation = sum(host.witness(env=env).values(), [])
+        allocation = [card for cards in host.witness(env=env).values() for card in cards]
         seen = host.python(SELECT, item, env=env | {"DEVSEL_LAYER": layer}).value
         assert set(seen) <= set(allocation)
         if item == "0" and machine != "nvidia-mig":

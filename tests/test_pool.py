@@ -72,7 +72,8 @@ def test_a_worker_gets_back_what_the_parent_hid_from_itself(on):
         """
         devsel.use("cpu")
         with devsel.DevicePoolExecutor("xpu:4") as pool:
-            witness.report(pool.submit(lambda: (witness.xpu(), os.getenv("JAX_PLATFORMS"))).result())
+            look = lambda: (witness.xpu(), os.getenv("JAX_PLATFORMS"))
+            witness.report(pool.submit(look).result())
     """,
     )
     assert result.value == [["card4"], None]
@@ -100,7 +101,7 @@ def test_a_death_fails_one_task_and_the_worker_is_replaced_in_place(on):
             os.environ["READY"] = value
         look = lambda: (os.environ["READY"], witness.cuda(), str(devsel.current().device))
         with devsel.DevicePoolExecutor("cuda:3", initializer=setup, initargs=["yes"]) as pool:
-            tasks = [pool.submit(os._exit, 7), pool.submit(look), pool.submit(os.abort), pool.submit(look)]
+            tasks = [pool.submit(*call) for call in ([os._exit, 7], [look], [os.abort], [look])]
             witness.report([repr(task.exception() or task.result()) for task in tasks])
             os.kill(pid := pool.submit(os.getpid).result(), 9)
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
@@ -194,7 +195,8 @@ def test_shutting_down(on):
             pool.submit(int)
         except RuntimeError:
             witness.report([running.result(), queued.cancelled()])
-        devsel.DevicePoolExecutor("cpu").submit(lambda: (time.sleep(0.2), witness.report("at exit")))
+        last_words = lambda: (time.sleep(0.2), witness.report("at exit"))
+        devsel.DevicePoolExecutor("cpu").submit(last_words)
     """,
     )
     assert (result.values, result.stderr) == ([[[], True], "at exit"], "")

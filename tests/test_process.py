@@ -242,7 +242,8 @@ def test_threads_never_see_half_a_selection(on):
         sys.setswitchinterval(1e-5)
         def select(n):
             chosen = devsel.use(f"cuda:{n % 8}" if n % 3 else "cpu")
-            return len(devsel.devices("cuda")) == 8 and chosen.device.index == (n % 8 if n % 3 else 0)
+            is_right = chosen.device.index == (n % 8 if n % 3 else 0)
+            return is_right and len(devsel.devices("cuda")) == 8
         with ThreadPoolExecutor(8) as pool:
             assert all(pool.map(select, range(200)))
         witness.report([witness.seen(), str(devsel.current())])

@@ -92,7 +92,11 @@ def test_placement(on, selector, env, placed):
 def test_twelve_ranks_on_twelve_tiles(on, selector, hierarchy, seen, name):
     env = {"PALS_LOCAL_RANKID": 5, "PALS_LOCAL_SIZE": 12, "ZE_FLAT_DEVICE_HIERARCHY": hierarchy}
     env |= {"ONEAPI_DEVICE_SELECTOR": "opencl:gpu;level_zero:gpu", "DEVSEL": selector}
-    code = "import devsel, witness; s = devsel.use(); witness.report([len(witness.xpu()), s.torch_name, s.to_dpctl().name])"
+    code = """
+        import devsel, witness
+        selection = devsel.use()
+        witness.report([len(witness.xpu()), selection.torch_name, selection.to_dpctl().name])
+    """
     assert on("intel").python(code, env=env).value == [seen, name, "card2.1"]
 
 

@@ -213,11 +213,11 @@ def test_a_notebook_kernel_lives_on(on):
         assert manager.ip == "127.0.0.1"
         def cell(code):
             shown = []
-            hook = lambda message: shown.append(message["content"].get("data", {}).get("text/plain"))
+            hook = lambda sent: shown.append(sent["content"].get("data", {}).get("text/plain"))
             reply = client.execute_interactive(code, output_hook=hook, timeout=120)["content"]
             witness.report([reply.get("ename"), reply.get("evalue"), *filter(None, shown)])
         try:
-            cell("import devsel, dpctl, witness; kept = 7; devsel.use('xpu:1'); devsel.use('xpu:3')")
+            cell("import devsel, dpctl, witness; kept = 7; devsel.use('1'); devsel.use('xpu:3')")
             cell("dpctl.get_devices(); devsel.use('xpu:3'); devsel.use('level_zero:gpu:2')")
             cell("pool = devsel.DevicePoolExecutor('xpu:2'); work = lambda: (kept, witness.xpu())")
             cell("work(), pool.submit(work).result()")

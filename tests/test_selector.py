@@ -111,10 +111,9 @@ def test_an_error_shows_only_the_surroundings_of_its_fault():
     assert line[carets.index("^") - 6 :].startswith(",1999,7,2000")
 
 
-FRAGMENTS = st.sampled_from(
-    [*"cuda xpu gpu cpu auto free rank all none name= mem= count= GPU- 0000:65:00.0 1 27 G".split(),
-     *":,;|-.*[]' \n\x00\x1b\u00b2\u0130\udc80", "9" * 5000, "[opencl:gpu"]
-)  # fmt: skip
+WORDS = "cuda xpu gpu cpu auto free rank all none name= mem= count= GPU- 0000:65:00.0 1 27 G"
+SIGNS = ":,;|-.*[]' \n\x00\x1b\u00b2\u0130\udc80"
+FRAGMENTS = st.sampled_from([*WORDS.split(), *SIGNS, "9" * 5000, "[opencl:gpu"])
 TEXTS = st.text() | st.lists(FRAGMENTS, max_size=10).map("".join)
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 
-from devsel import _topology, backends
+from devsel import backends
 from devsel._choose import CLAIMED, Facts, choose, is_wanted
 from devsel._errors import BusyError, DevselError, NoDeviceError
 from devsel._inventory import by_backend
@@ -14,15 +13,15 @@ from devsel._text import counted, listed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from devsel._claims._ledger import Ledger
+    from devsel._claims import Ledger
     from devsel._claims._locks import Claim
-    from devsel._claims._wait_line import WaitLine
     from devsel._device import Device
     from devsel._inventory import Inventory
     from devsel._match import Match, Verdict
+    from devsel._wait_line import WaitLine
 
 _REMEASURE = 0.5  # seconds between looks at the load; claims are cheaper, and watched closely
-_POLL = 0.005  # seconds, for each waiter ahead, so that a long queue costs little more than a short
+_POLL, _SLOWEST_POLL = 0.005, 1  # seconds
 
 
 class Picker:
@@ -64,7 +63,7 @@ class Picker:
 
     def wait(self, wanted: str, deadline: float) -> None:
         """Return when another attempt is worth making, or at `deadline`."""
-        from devsel._claims._wait_line import WaitLine
+        from devsel._wait_line import WaitLine
 
         self._line = self._line or WaitLine(wanted, self._inventory.env)
         plans = [[m for m in matches if m.term.pick == "free"] for matches, _ in self._unmet]
@@ -72,12 +71,15 @@ class Picker:
         devices = [d for m in matches for d in m.candidates if is_wanted(m, d, self._facts)]
         ledger = self._ledger if matches else None
         before, began = set(self._facts.obstacles), time.monotonic()
+        position, moved = 0, began
         while (left := deadline - time.monotonic()) > 0:
             if ledger:
                 ledger.wait_for(devices)
             self._line.draw(self._in_the_way)
-            pause = _POLL * (ledger.queue.position + 1) if ledger else _REMEASURE
-            time.sleep(min(pause, _REMEASURE, left))
+            if ledger and position != ledger.queue.position:
+                position, moved = ledger.queue.position, time.monotonic()
+            pause = _pause(position, time.monotonic() - moved) if ledger else _REMEASURE
+            time.sleep(min(pause, left))
             blocked = set(ledger.obstacles(self._contested(matches))) if ledger else set()
             is_news = bool(before - blocked) or time.monotonic() - began >= _REMEASURE
             if is_news and any(all(_could(m, blocked) for m in plan) for plan in plans):
@@ -118,7 +120,7 @@ class Picker:
         ]
 
     def _measure(self, matches: list[Match]) -> None:
-        facts, env = self._facts, self._inventory.env
+        facts = self._facts
         facts.loads |= self._inventory.loads(
             d for m in matches if m.term.by_load for d in m.candidates
         )
@@ -131,11 +133,15 @@ class Picker:
                     f"to {listed(barred)}"
                 )
             if match.term.pick == "free" and 1 < match.needed < len(match.candidates):
-                for name, own in by_backend(
-                    d for d in match.candidates if d not in facts.links
-                ).items():
-                    facts.links.update(zip(own, backends._get(name)._links(own, env), strict=True))
-                    facts.numa_nodes.update({device: _topology.numa_node(device) for device in own})
+                self._map_links([d for d in match.candidates if d not in facts.links])
+
+    def _map_links(self, devices: list[Device]) -> None:
+        from devsel._topology import numa_node
+
+        for name, own in by_backend(devices).items():
+            links = backends._get(name)._links(own, self._inventory.env)
+            self._facts.links.update(zip(own, links, strict=True))
+        self._facts.numa_nodes.update({device: numa_node(device) for device in devices})
 
     def _open_ledger(self, *, needed: bool) -> None:
         try:
@@ -189,7 +195,7 @@ class Picker:
             self.notes.append(f"sharing {listed(shared)} with another claim; pick with free not to")
 
     def _named_holders(self, reasons: dict[Device, str]) -> dict[Device, str]:
-        from devsel._claims import _holders
+        from devsel import _holders
 
         claimed = [device for device, reason in reasons.items() if reason == CLAIMED]
         holders = _holders.holders(self._ledger, claimed) if self._ledger and claimed else {}
@@ -200,7 +206,7 @@ class Picker:
         }
 
     def _in_the_way(self) -> str:
-        from devsel._claims import _holders
+        from devsel import _holders
 
         devices = [d for matches, _ in self._unmet for m in matches for d in m.candidates]
         claims = _holders.holders(self._ledger, devices) if self._ledger else {}
@@ -211,12 +217,14 @@ class Picker:
 
 
 def open_ledger(inventory: Inventory, leases: str, held: Claim | None, *, create: bool) -> Ledger:
-    if sys.platform == "win32":
-        raise DevselError("Windows has no claims. Select by number, or with mem=.")
-    else:  # noqa: RET506 (mypy narrows on the platform only so)
-        from devsel._claims._ledger import Ledger
+    from devsel._claims import Ledger
 
-        return Ledger(inventory.env, leases, held, create=create)
+    return Ledger(inventory.env, leases, held, create=create)
+
+
+def _pause(position: int, quiet: float) -> float:
+    """The first waiter looks often. Those behind look less, the longer and stiller the queue."""
+    return min(max(_POLL * (position + 1), quiet / 10), _SLOWEST_POLL if position else 3 * _POLL)
 
 
 def _could(match: Match, blocked: set[Device]) -> bool:

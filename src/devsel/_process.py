@@ -98,11 +98,12 @@ def use(value: object, default: object, *, hide: bool, **options: Any) -> Select
         return selection
 
 
-def apply_pending() -> None:
+def apply_pending() -> Selection | None:
     """Apply a DEVSEL that nobody has yet. It becomes the allocation that use() counts inside."""
     text = os.environ.get("DEVSEL", "")
     if text.strip().strip("'\"").strip() and text != _state.passed_on:
-        _apply(resolver(), text, "", hide=True, as_allocation=not _state.origin)
+        return _apply(resolver(), text, "", hide=True, as_allocation=not _state.origin)
+    return None
 
 
 def resume() -> None:
@@ -175,7 +176,7 @@ def _apply(
         _state.origin, _state.selection, _state.passed_on = origin, selection, changes["DEVSEL"]
         _state.claim = None if as_allocation else choice.claim
         if hide:
-            finder.settle(os.environ.copy())
+            finder.settle(changes)
     _report.mapping(choice.selector, selection, finder.rank, verbose=finder.options.verbose)
     bind_cpus(selection, finder.options)
     return selection

@@ -101,8 +101,9 @@ class Resolver:
             selection._devices, selection._variables, self.inventory, self.live
         )
 
-    def settle(self, env: Environment) -> None:
-        """Note that each runtime of this process shows, or will show, what `env` says."""
+    def settle(self, changes: Changes) -> None:
+        """Note that each runtime of this process shows, or will show, what `changes` make."""
+        env = changed(self.live, changes)
         for backend in backends._backends.values():
             backend._settled = env
 

@@ -19,8 +19,8 @@ def start() -> None:
     later = _folders_still_to_come() if _devsel_boot.starting else []
     sys.path += later
     try:
-        _process.apply_pending()
-        _process.current()
+        if _process.apply_pending() is None:
+            _process.current()  # A rank says whether its launcher's selection is enough for all.
     finally:
         for folder in later:
             sys.path.remove(folder)

@@ -1,10 +1,18 @@
-"""Reading /proc and /sys, where any file may be missing or closed to this user."""
+"""What the operating system shows in its files, any of which may be missing or closed to us."""
 
 from __future__ import annotations
 
 import os
+import sys
 
 from devsel._text import is_number
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from devsel._device import Environment
+
+_MULTIARCH = getattr(sys.implementation, "_multiarch", "")
+_LIBRARY_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", f"/usr/lib/{_MULTIARCH}")
 
 
 def read(path: str) -> str:
@@ -69,18 +77,27 @@ def has_open(path: str) -> bool:
     return False
 
 
-def escape(text: str) -> str:
-    """Text as letters, digits and a few signs, safe in a file name or between separators."""
-    return "".join(
-        chr(octet) if chr(octet) in _SAFE else f"%{octet:02X}"
-        for octet in text.encode(errors="surrogatepass")
-    )
+def has_library(env: Environment, *names: str) -> bool:
+    """Whether the dynamic linker could find any of `names`. It errs towards yes.
 
-
-def unescape(text: str) -> str:
-    first, *rest = text.split("%")
-    octets = first.encode() + b"".join(bytes.fromhex(p[:2]) + p[2:].encode() for p in rest)
-    return octets.decode(errors="surrogatepass")
-
-
-_SAFE = frozenset("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.:")
+    Loading one to find out would be slow, and could shadow the copy that the program means to load.
+    """
+    if sys.platform == "win32":
+        folders = [
+            env.get("SYSTEMROOT", "C:/Windows") + "/System32",
+            *env.get("PATH", "").split(";"),
+        ]
+    else:
+        folders = [
+            *env.get("LD_LIBRARY_PATH", "").split(":"),
+            f"{sys.prefix}/lib",
+            *_LIBRARY_FOLDERS,
+        ]
+    if any(os.access(os.path.join(folder, name), os.F_OK) for folder in folders for name in names):
+        return True
+    try:
+        with open("/etc/ld.so.cache", "rb", buffering=0) as file:
+            cache = file.read()
+    except OSError:
+        return False
+    return any(f"{name}\0".encode() in cache for name in names)

@@ -15,6 +15,7 @@ from devsel._text import counted, listed
 if TYPE_CHECKING:
     from devsel._selection import Selection
 
+SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # On Windows, every signal kills.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -57,7 +58,7 @@ def require_positive(**numbers: object) -> None:
 def die_with_parent(parent: int) -> None:
     """Have the kernel kill this process when the thread that started it ends. Linux only."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
 

@@ -15,7 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from devsel._device import Environment
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise DevselError("Windows has no claims. Select by number, or with mem=.")
 
 import fcntl  # noqa: E402
 import struct  # noqa: E402
@@ -32,7 +33,7 @@ class UnusableError(DevselError):
 class Directory:
     def __init__(self, env: Environment, *, create: bool) -> None:
         self.path = env.get("DEVSEL_LOCK_DIR") or _DEFAULT
-        self.descriptor = self._find(create=create)
+        self.descriptor: int = self._find(create=create)
 
     def refresh(self) -> None:
         """During a long wait, a cleaner may remove the whole directory."""

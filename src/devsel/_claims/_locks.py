@@ -6,7 +6,6 @@ import os
 import sys
 
 from devsel._claims import _directory
-from devsel._system import escape
 from devsel._text import is_number
 
 TYPE_CHECKING = False
@@ -14,7 +13,8 @@ if TYPE_CHECKING:
     from devsel._claims._directory import Directory
     from devsel._device import Device
 
-assert sys.platform != "win32"
+
+_SAFE = frozenset("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.:")
 
 
 class Target:
@@ -25,7 +25,7 @@ class Target:
     """
 
     def __init__(self, device: Device, depth: int) -> None:
-        card, part = f"{device.backend}-{escape(device._site.card)}", escape(device._site.part)
+        card, part = f"{device.backend}-{_escape(device._site.card)}", _escape(device._site.part)
         self.key = f"{card}+{part}" if part else card
         self.depth = depth
         card += f"@{depth}" if depth else ""
@@ -98,6 +98,16 @@ def depths(leases: str, directory: Directory) -> dict[str, int]:
         if is_number(depth) and (sys.platform != "linux" or directory.is_marked(token)):
             found[key] = int(depth)
     return found
+
+
+def _escape(text: str) -> str:
+    """Text as letters, digits and a few signs, safe in a file name."""
+    if _SAFE.issuperset(text):
+        return text
+    return "".join(
+        chr(octet) if chr(octet) in _SAFE else f"%{octet:02X}"
+        for octet in text.encode(errors="surrogatepass")
+    )
 
 
 def _lock(directory: Directory, name: str, shared: bool, descriptors: list[int]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 
 from devsel import _system
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
 
     from devsel._claims._directory import Directory
 
-assert sys.platform != "win32"
 
 _PREFIX = "wait-1-"  # 1 is the version of the format.
 _HEARTBEAT, _SILENCE = 0.5, 5  # seconds
@@ -31,6 +29,8 @@ class Queue:
         self._ticket: int | None = None
         self._wants: set[str] = set()
         self._beaten = 0.0
+        self._names: list[str] = []
+        self._listed: float | None = None
         self.position = 0
 
     def wait_for(self, wants: set[str]) -> None:
@@ -49,16 +49,26 @@ class Queue:
 
     def ahead(self) -> Iterator[set[str]]:
         """What each earlier waiter wants, nearest first. Callers stop when they know enough."""
-        names = [
-            name for name in os.listdir(self._directory.descriptor) if name.startswith(_PREFIX)
-        ]
-        earlier = sorted((n for n in names if self._name is None or n < self._name), reverse=True)
+        earlier = self._earlier()
         self.position = len(earlier)
         for name in earlier:
             if wants := self._read(name):
                 yield wants
             else:
                 self.position -= 1
+
+    def _earlier(self) -> list[str]:
+        """A long queue is listed again only when the directory has changed."""
+        changed = os.fstat(self._directory.descriptor).st_mtime
+        if changed != self._listed:
+            # The time stamp is coarse, so a fresh one could stand for a later change too.
+            self._listed = changed if time.time() - changed > 1 else None
+            names = os.listdir(self._directory.descriptor)
+            tickets = (name for name in names if name.startswith(_PREFIX))
+            self._names = sorted(
+                (n for n in tickets if not self._name or n < self._name), reverse=True
+            )
+        return self._names
 
     def _issue(self, wants: set[str]) -> None:
         """It is locked and filled under another name, since an unlocked ticket is a dead one."""

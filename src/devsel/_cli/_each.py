@@ -33,7 +33,6 @@ class _Copy:
         parent = os.getpid()
 
         def prepare() -> None:
-            os.setsid()
             _workers.die_with_parent(parent)
             _process.bind_cpus(selection, options)
 
@@ -45,6 +44,7 @@ class _Copy:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
+            start_new_session=True,
             preexec_fn=None if sys.platform == "win32" else prepare,
         )
 
@@ -166,7 +166,7 @@ def _stop(copies: list[_Copy]) -> None:
         try:
             copy.process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
-            copy.signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+            copy.signal(_workers.SIGKILL)
             copy.process.wait()
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from devsel import _picker, _process, _record, _request, backends
-from devsel._claims import _holders
+from devsel import _holders, _picker, _process, _record, _request, backends
 from devsel._device import Device, Load, changed, shown
 from devsel._errors import DevselError, NoDeviceError
 from devsel._inventory import Inventory, by_backend, meant_by

@@ -9,8 +9,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from devsel import _holders
 from devsel._choose import IDLE_PERCENT
-from devsel._claims import _holders
 from devsel._text import printable
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def console() -> Console:
 def draw(survey: Survey, out: Console) -> RenderableType:
     roomy = out.width >= _ROOMY
     headers = ("Selector", "Name", "Memory, GiB", "Util", "PCI", "Used by")
-    table = Table(box=None, pad_edge=False, collapse_padding=not roomy, header_style="bold")
+    table = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
         table.add_column(
             header,
@@ -58,6 +58,8 @@ def draw(survey: Survey, out: Console) -> RenderableType:
             _users(row, roomy),
             style="dim" if row.hidden_by else None,
         )
+    natural = out.measure(table, options=out.options.update_width(_PIPE_WIDTH)).maximum
+    table.collapse_padding = natural > out.width
     masks = sorted({variable for row in survey.rows for variable in row.hidden_by})
     notes = [Text(f"problem: {printable(problem)}", "red") for problem in survey.problems]
     if masks and not roomy:
@@ -105,7 +107,7 @@ def _bar(row: Row, width: int, out: Console) -> Text:
     if row.used_memory is None or not row.total_memory:
         return Text(" " * width)
     percent = min(100 * row.used_memory / row.total_memory, 100)
-    full, empty = "#." if out.options.ascii_only else "█░"
+    full, empty = "#." if out.options.ascii_only else "━─"
     filled = round(percent / 100 * width)
     colour = "green" if percent < IDLE_PERCENT else "yellow" if percent < 70 else "red"
     return Text.assemble((full * filled, colour), (empty * (width - filled), "dim"))

@@ -101,7 +101,7 @@ class Worker:
         """Safe from any thread."""
         if (process := self._process) is not None and process.exitcode is None:
             try:
-                os.kill(process.pid, signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
+                os.kill(process.pid, _workers.SIGKILL)
             except ProcessLookupError:
                 pass
 

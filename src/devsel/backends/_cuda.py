@@ -9,7 +9,6 @@ from devsel import _system
 from devsel._device import Device, Site, changed
 from devsel._errors import NoDeviceError
 from devsel._text import is_number, listed
-from devsel.backends import _libraries
 from devsel.backends._base import Backend
 
 TYPE_CHECKING = False
@@ -37,7 +36,7 @@ class Cuda(Backend):
         self._started_before_fork = False
 
     def present(self, env: Environment) -> bool:
-        return os.path.exists("/dev/nvidiactl") or _libraries.installed(env, _NVML, _LIBCUDA)
+        return os.path.exists("/dev/nvidiactl") or _system.has_library(env, _NVML, _LIBCUDA)
 
     def devices(self, env: Environment) -> list[Device]:
         if env.get(MASK) in ("", "-1"):

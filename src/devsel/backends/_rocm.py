@@ -9,7 +9,6 @@ from devsel import _system
 from devsel._device import Device, Load, Site, changed
 from devsel._errors import NoDeviceError
 from devsel._text import C_SPACE, listed, quoted
-from devsel.backends import _libraries
 from devsel.backends._base import Backend
 
 TYPE_CHECKING = False
@@ -34,7 +33,7 @@ class Rocm(Backend):
         if _WINDOWS:
             from devsel.backends._probes.probe_hip import WINDOWS_LIBRARIES
 
-            return _libraries.installed(env, *WINDOWS_LIBRARIES)
+            return _system.has_library(env, *WINDOWS_LIBRARIES)
         return os.path.exists("/dev/kfd")
 
     def devices(self, env: Environment) -> list[Device]:

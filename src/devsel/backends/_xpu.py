@@ -8,7 +8,6 @@ from devsel import _system
 from devsel._device import changed
 from devsel._errors import NoDeviceError
 from devsel._text import is_number, listed, quoted
-from devsel.backends import _libraries
 from devsel.backends._base import Backend
 
 TYPE_CHECKING = False
@@ -37,7 +36,7 @@ class Xpu(Backend):
     )
 
     def present(self, env: Environment) -> bool:
-        if "ZE_ENABLE_ALT_DRIVERS" in env or _libraries.installed(env, *_LIBRARIES):
+        if "ZE_ENABLE_ALT_DRIVERS" in env or _system.has_library(env, *_LIBRARIES):
             return True
         nodes = (name for name in _system.entries("/sys/class/drm") if name.startswith("renderD"))
         return any(

@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from devsel._claims._ledger import Ledger
+    from devsel._claims import Ledger
     from devsel._device import Device
 
 
@@ -59,7 +59,8 @@ def describe(pid: int) -> str:
 
 
 def _inode(ledger: Ledger, name: str) -> str:
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        return ""
     try:
         file = os.stat(name, dir_fd=ledger.directory.descriptor, follow_symlinks=False)
     except OSError:
