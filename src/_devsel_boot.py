@@ -1,4 +1,7 @@
-"""What zz_devsel.pth runs. It lives outside the package, so that it works when that is broken."""
+"""What zz_devsel.pth runs. It lives outside the package, so that it works when that is broken.
+
+PYTEST_DONT_REWRITE, since this runs before pytest could.
+"""
 
 import gc
 import os

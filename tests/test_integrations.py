@@ -54,6 +54,16 @@ def test_without_xdist_the_run_is_narrowed_and_without_the_flag_it_is_not(on):
     assert run_pytest(on("nvidia"), "-n", 1)[1] == {"gw0": [CUDA, "None"]}
 
 
+def test_a_run_inside_another_runs_worker_is_narrowed_too(on):
+    env = {"PYTEST_XDIST_WORKER": "outer"}
+    assert run_pytest(on("nvidia"), "--devsel=3", env=env)[1] == {"outer": [[CUDA[3]], "cuda:3"]}
+
+
+def test_importing_devsel_before_pytest_draws_no_warning(on):
+    result, _ = run_pytest(on("nvidia"), "--devsel=0", "-n", 1, env={"DEVSEL": "cuda:3"})
+    assert "warning" not in result.stdout
+
+
 def test_a_bad_selector_is_a_usage_error(on):
     result, seen = run_pytest(on("nvidia"), "--devsel", "cuda:9", "-n", 2, status=4)
     assert (seen, "there is no device 9" in result.stderr) == ({}, True)

@@ -138,7 +138,7 @@ def test_a_pipe_drained_before_the_import_is_refused(on):
 def test_an_untouched_pipe_is_kept(on):
     host = on("nvidia")
     assert host.python(f"{LATE}; witness.report(input())", input="one\n").values == [CARD, "one"]
-    assert host.python(LATE, input="").values == [CARD]
+    assert host.python(f"input = 0; {LATE}", input="").values == [CARD]
 
 
 def test_a_file_on_stdin_is_rewound(on):

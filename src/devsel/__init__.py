@@ -1,4 +1,7 @@
-"""Put a program on the accelerator you meant: one selector for NVIDIA, AMD, Intel and the CPU."""
+"""Put a program on the accelerator you meant: one selector for NVIDIA, AMD, Intel and the CPU.
+
+PYTEST_DONT_REWRITE, since the start-up hook imports this before pytest could.
+"""
 
 from devsel import _startup
 from devsel._api import claim, current, devices, resolve, use

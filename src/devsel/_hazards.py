@@ -12,6 +12,7 @@ from devsel import _start, _system
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+    from typing import Any
 
     Hazard = tuple[str, str]  # What stands in the way, and the way out.
 
@@ -70,7 +71,9 @@ def _certain() -> Iterator[Hazard]:
 
 
 def _possible() -> Iterator[Hazard]:
-    if len(sys._current_frames()) > 1:
+    # A thread of devsel's own may still be leaving a driver, or be stuck in one.
+    modules = (frame.f_globals.get("__name__", "") for frame in sys._current_frames().values())
+    if any(module != __name__ and not module.startswith("devsel.backends.") for module in modules):
         yield "a restart would end its other threads", _WAIVE
     if _has_children():
         yield "a restart would start its child processes twice", _WAIVE
@@ -103,10 +106,11 @@ def _in_process_group() -> bool:
 
 
 def _has_children() -> bool:
-    if sys.platform != "linux":
+    posix: Any = os
+    if not hasattr(posix, "waitid"):  # macOS has it from Python 3.13.
         return False
     try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        posix.waitid(posix.P_ALL, 0, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT)
     except ChildProcessError:
         return False
     return True
@@ -147,9 +151,7 @@ def _is_buffered() -> bool:
 def _mentions_stdin() -> bool:
     def mentions(code: types.CodeType) -> bool:
         inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-        return not {"stdin", "input", "fileinput"}.isdisjoint(code.co_names) or any(
-            map(mentions, inner)
-        )
+        return not {"stdin", "fileinput"}.isdisjoint(code.co_names) or any(map(mentions, inner))
 
     theirs = (f for f in _frames() if not f.f_globals.get("__name__", "").startswith("devsel."))
     return any(mentions(frame.f_code) for frame in theirs)

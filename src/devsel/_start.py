@@ -24,13 +24,15 @@ def stdin_offset() -> int | None:
 
 
 def stdin_pipe() -> str | None:
-    """ "data", "open" or "ended". None unless stdin is a pipe or a socket."""
+    """The state of a pipe or socket on stdin: "data", "open" or "ended"."""
     if sys.platform == "win32" or identify(0) is None:
         return None
     if stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFSOCK):
         return None
     import select
 
+    if not hasattr(select, "poll"):  # Some builds for macOS lack it.
+        return None
     poll = select.poll()
     poll.register(0, select.POLLIN)
     events = sum(event for _, event in poll.poll(0))

@@ -100,14 +100,11 @@ class Cuda(Backend):
         return super()._showing(env)
 
     def _running(self, env: Environment) -> list[str] | None:
-        libcuda = _libcuda()
-        if libcuda is None or self._inherited_a_start():
-            return None
-        if _driver_status():
+        if _driver_status() != 0:  # It found nothing, or this is a forked child that cannot use it.
             return []
         from devsel.backends._probes import probe_cuda
 
-        return _keys([row["uuid"] for row in probe_cuda.describe(libcuda)], _cards(env))
+        return _keys([row["uuid"] for row in probe_cuda.describe(_libcuda())], _cards(env))
 
     def _links(self, devices: Sequence[Device], env: Environment) -> list[set[str]]:
         from devsel.backends import _nvml_load

@@ -14,7 +14,7 @@ _NOTHING = ("", "-1", "none", "nodevfiles", "void")
 def misreading(name: str, env: Environment, reads: int, exist: int) -> list[tuple[str, str]]:
     """A finding if `name`, which leaves `reads` of `exist` devices, seems to name others."""
     value = env.get(name)
-    if value is None or value.strip().lower() in _NOTHING:
+    if value is None or not exist or value.strip().lower() in _NOTHING:
         return []
     entries = [entry.strip(C_SPACE + "'\"[]()") for entry in value.split(",")]
     entries = [entry for entry in entries if entry]

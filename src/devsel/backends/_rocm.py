@@ -89,7 +89,9 @@ class Rocm(Backend):
         findings = _masks.misreading(ROCR, env, len(lower), len(cards))
         upper, visible = HIP if HIP in env else ALIAS, _visible(env)
         if not _is_doubled(env):
-            return findings + _masks.misreading(upper, env, len(visible), len(lower))
+            reader = "" if upper == HIP else f"HIP reads {ALIAS} too, unless {HIP} is set: "
+            misread = _masks.misreading(upper, env, len(visible), len(lower))
+            return findings + [(reader + finding, fix) for finding, fix in misread]
         if visible != lower:
             findings.append(
                 (

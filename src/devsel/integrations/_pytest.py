@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import os
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 import devsel
+from devsel import _process
 
 if TYPE_CHECKING:
+    from devsel._device import Changes
     from devsel._workers import Deal
 
-_WRITE = "from devsel import _process; _process.write(channel.receive())"
+_ADOPT = f"from {__name__} import adopt; adopt(channel.receive())"
+_is_worker = False  # Not PYTEST_XDIST_WORKER, which a run started from a test would inherit.
+
+
+def adopt(changes: Changes) -> None:
+    """Runs in each new worker, before pytest does."""
+    global _is_worker
+    _is_worker = True
+    _process.write(changes)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,7 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """Before any conftest, which may start a runtime."""
     options = early_config.known_args_namespace
-    if options.devsel is None or "PYTEST_XDIST_WORKER" in os.environ:
+    if options.devsel is None or _is_worker:
         return
     from devsel._workers import Deal
 
@@ -61,7 +70,7 @@ class _Dealer:
             raise pytest.UsageError("--devsel places only workers on this machine")
         if id(gateway.spec) not in self._selections:
             self._selections[id(gateway.spec)] = next(self._turns)
-        channel = gateway.remote_exec(_WRITE)
+        channel = gateway.remote_exec(_ADOPT)
         channel.send(self._selections[id(gateway.spec)]._environment())
         channel.waitclose()
 
