@@ -18,8 +18,7 @@ import time
 from collections import defaultdict
 
 import devsel
-import devsel._holders
-import devsel._wait_line
+import devsel._waiting  # Now, since the second user may not be able to read it.
 
 SECOND_USER = 65534
 

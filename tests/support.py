@@ -41,10 +41,6 @@ def is_alive(pid):
         return False
 
 
-def waiters(host):
-    return sorted(host.locks.glob("wait-*"))
-
-
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

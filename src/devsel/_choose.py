@@ -8,7 +8,7 @@ from devsel._text import listed, size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Container, Mapping
 
     from devsel._device import Device
     from devsel._match import Match
@@ -56,6 +56,10 @@ def choose(match: Match, facts: Facts) -> Verdict:
     return Verdict(taken, {device: reasons[device] for device in match.candidates})
 
 
+def could_be_met(match: Match, blocked: Container[Device]) -> bool:
+    return sum(device not in blocked for device in match.candidates) >= match.needed
+
+
 def is_wanted(match: Match, device: Device, facts: Facts) -> bool:
     """Whether a waiter would take `device` once nobody used it."""
     return _activity(device, facts) is not None or _shortage(match, device, facts) is None
@@ -80,19 +84,13 @@ def _activity(device: Device, facts: Facts) -> str | None:
     if others := facts.others(device):
         return f"in use by pid {listed(others)}"
     own = sum(process.memory or 0 for process in load.processes or ())
-    if (used := _used(device, load)) is not None and load.free_memory is not None:
+    if (used := load.used_memory) is not None and load.free_memory is not None:
         whole = device.total_memory or used + load.free_memory
         if used > own and (used - own) * 100 >= whole * IDLE_PERCENT:
             return f"{size(used)} of its memory is in use"
     if load.utilization is not None and load.utilization >= IDLE_PERCENT:
         return f"{load.utilization}% busy"
     return None
-
-
-def _used(device: Device, load: Load) -> int | None:
-    if load.used_memory is None and device.total_memory and load.free_memory is not None:
-        return device.total_memory - load.free_memory
-    return load.used_memory
 
 
 def _shortage(match: Match, device: Device, facts: Facts) -> str | None:

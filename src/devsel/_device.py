@@ -171,6 +171,12 @@ class Load(_Value):
             prohibited=prohibited,
         )
 
+    def _completed(self, total_memory: int | None) -> Load:
+        """With the memory in use worked out, where a backend gives only what is free."""
+        if self.used_memory is not None or self.free_memory is None or not total_memory:
+            return self
+        return Load(**self._public() | {"used_memory": total_memory - self.free_memory})
+
 
 def shown(devices: Iterable[Device]) -> list[Device]:
     return [device for device in devices if device._site.role == "shown"]

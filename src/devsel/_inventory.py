@@ -56,7 +56,7 @@ class Inventory:
 
     def loads(self, devices: Iterable[Device]) -> dict[Device, Load]:
         return {
-            device: load
+            device: load._completed(device.total_memory)
             for name, own in by_backend(devices).items()
             for device, load in zip(own, backends._get(name).load(own, self.env), strict=True)
         }

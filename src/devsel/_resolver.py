@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
 from devsel import _record, _request, _variables, backends
 from devsel._device import Device, changed, shown
 from devsel._errors import NoDeviceError
@@ -123,16 +121,16 @@ class Resolver:
     ) -> Choice:
         from devsel._picker import Picker
 
-        patience = 0 if claim == "nothing" else self.options.wait
-        deadline = time.monotonic() + patience
-        picker = Picker(self.inventory, self._leases, held, claim)
-        try:
-            while (choice := self._first_met(selector, choices, picker)) is None:
-                if time.monotonic() >= deadline:
-                    raise picker.busy(quoted(str(selector)), patience)
-                picker.wait(quoted(str(selector)), deadline)
-        finally:
-            picker.close()
+        with Picker(self.inventory, self._leases, held, claim) as picker:
+            if (choice := self._first_met(selector, choices, picker)) is None:
+                from devsel._waiting import Wait
+
+                patience = 0 if claim == "nothing" else self.options.wait
+                with Wait(picker, quoted(str(selector)), patience, self.env) as wait:
+                    while choice is None:
+                        wait.for_a_change()
+                        picker.unmet.clear()
+                        choice = self._first_met(selector, choices, picker)
         choice.notes += picker.notes
         return choice
 
@@ -152,7 +150,7 @@ class Resolver:
             if met:
                 return self._filled(Choice(selector, matches, met[1]), met[0], failures)
             failures.append((terms, "too few devices are free"))
-        if picker and picker.is_busy:
+        if picker and picker.unmet:
             return None
         raise self._no_device(selector, failures[:_MOST_EXPLAINED])
 

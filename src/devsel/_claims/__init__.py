@@ -72,19 +72,17 @@ class Ledger:
                 break
         return found
 
-    def take(self, device: Device, claim: Claim) -> bool:
-        target = self.target(device)
-        if self._held.holds(target.key):
-            claim.locks[target.key] = self._held.locks[target.key]
-            return True
+    def take(self, devices: list[Device]) -> tuple[Claim, Device | None]:
+        """All or nothing: the claim, and the first device that would not lock, if any."""
+        claim = Claim()
         try:
-            return claim.take(self.directory, target)
-        except _directory.UnusableError as fault:
-            self.faults[device] = fault
-            return False
-
-    def give_back(self, claim: Claim) -> None:
-        claim.release(keep=self._held)
+            refusal = next((device for device in devices if not self._take(device, claim)), None)
+        except BaseException:
+            claim.release(keep=self._held)
+            raise
+        if refusal is not None:
+            claim.release(keep=self._held)
+        return claim, refusal
 
     def wait_for(self, devices: Iterable[Device]) -> None:
         self.directory.refresh()
@@ -108,3 +106,14 @@ class Ledger:
         if self._gate is not None:
             _directory.close(self._gate)
             self._gate = None
+
+    def _take(self, device: Device, claim: Claim) -> bool:
+        target = self.target(device)
+        if self._held.holds(target.key):
+            claim.locks[target.key] = self._held.locks[target.key]
+            return True
+        try:
+            return claim.take(self.directory, target)
+        except _directory.UnusableError as fault:
+            self.faults[device] = fault
+            return False

@@ -171,7 +171,7 @@ def _lock_directory(inventory: Inventory) -> Iterator[Finding]:
     if sys.platform == "win32":
         return
     try:
-        ledger = _picker.open_ledger(inventory, "", None, create=True)
+        ledger = _picker.open_ledger(inventory.env, "", None, create=True)
         try:
             ledger.check(shown(inventory.everything()))
         finally:

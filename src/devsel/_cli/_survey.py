@@ -22,32 +22,17 @@ class Row:
     holders: list[int] = field(default_factory=list)
     hidden_by: list[str] = field(default_factory=list)
 
-    @property
-    def total_memory(self) -> int | None:
-        return self.device.total_memory
-
-    @property
-    def used_memory(self) -> int | None:
-        if (
-            self.load.used_memory is None
-            and self.total_memory
-            and self.load.free_memory is not None
-        ):
-            return self.total_memory - self.load.free_memory
-        return self.load.used_memory
-
     def as_json(self) -> dict[str, Any]:
         running = self.load.processes
+        processes = [_person(p.pid) | {"memory": p.memory} for p in running or ()]
         return {
             "selector": None if self.hidden_by else str(self.device),
             **self.device._public(),
             **({"index": None, "subindex": None} if self.hidden_by else {}),
             "free_memory": self.load.free_memory,
-            "used_memory": self.used_memory,
+            "used_memory": self.load.used_memory,
             "utilization": self.load.utilization,
-            "processes": None
-            if running is None
-            else [_person(p.pid) | {"memory": p.memory} for p in running],
+            "processes": None if running is None else processes,
             "claimed": self.claimed,
             "claimed_by": [_person(pid) for pid in self.holders],
             "hidden_by": self.hidden_by,
@@ -63,13 +48,10 @@ class Survey:
 def survey(selector: str | None, *, everything: bool) -> Survey:
     finder = _process.resolver()
     inventory = finder.inventory
-    names = [*backends._accelerators(installed=True), "cpu"]
-    rows = (
-        [Row(d) for d in inventory.everything() if d._site.role != "tile"]
-        if selector is None
-        else []
-    )
-    if selector is not None:
+    if selector is None:
+        names = [*backends._accelerators(installed=True), "cpu"]
+        rows = [Row(device) for device in inventory.everything() if device._site.role != "tile"]
+    else:
         terms = [term for terms in _request.read(selector, finder.live).choices for term in terms]
         names = meant_by([t.replace(backend="gpu") if t.backend == "auto" else t for t in terms])
         rows = _matching(finder, selector, whole=all(str(term) == term.backend for term in terms))
@@ -120,7 +102,7 @@ def _measure(rows: list[Row], inventory: Inventory) -> list[str]:
 def _find_claims(rows: list[Row], inventory: Inventory) -> None:
     try:
         leases = inventory.env.get(_record.LEASES, "")
-        ledger = _picker.open_ledger(inventory, leases, None, create=False)
+        ledger = _picker.open_ledger(inventory.env, leases, None, create=False)
     except DevselError:  # Then there are no claims to see.
         return
     try:

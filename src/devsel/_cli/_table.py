@@ -99,14 +99,16 @@ def _figures(row: Row) -> str:
         return f"{octets / 2**30:.{0 if octets >= 9.95 * 2**30 or not octets else 1}f}"
 
     return (
-        f"{gibibytes(row.used_memory)}/{gibibytes(row.total_memory)}" if row.total_memory else "-"
+        f"{gibibytes(row.load.used_memory)}/{gibibytes(row.device.total_memory)}"
+        if row.device.total_memory
+        else "-"
     )
 
 
 def _bar(row: Row, width: int, out: Console) -> Text:
-    if row.used_memory is None or not row.total_memory:
+    if row.load.used_memory is None or not row.device.total_memory:
         return Text(" " * width)
-    percent = min(100 * row.used_memory / row.total_memory, 100)
+    percent = min(100 * row.load.used_memory / row.device.total_memory, 100)
     full, empty = "#." if out.options.ascii_only else "━─"
     filled = round(percent / 100 * width)
     colour = "green" if percent < IDLE_PERCENT else "yellow" if percent < 70 else "red"

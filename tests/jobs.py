@@ -1,0 +1,34 @@
+"""Jobs that hold devices, or wait for them."""
+
+from rig.host import next_value
+from support import eventually
+
+WAIT = {"DEVSEL_WAIT": "inf"}
+
+
+def holding(host, selector, **options):
+    job = host.hold(selector, **options)
+    job.seen = next_value(job)
+    return job
+
+
+def waiting(host, selector):
+    before = len(waiters(host))
+    job = host.hold(selector, env=WAIT)
+    eventually(lambda: len(waiters(host)) > before)
+    return job
+
+
+def finish(job):
+    job.stdin.close()
+    assert job.wait() == 0
+
+
+def is_free(host, selector, **options):
+    return {0: True, 75: False}[
+        host.devsel("run", selector, "--", "true", status=None, **options).returncode
+    ]
+
+
+def waiters(host):
+    return sorted(host.locks.glob("wait-*"))

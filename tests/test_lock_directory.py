@@ -1,0 +1,97 @@
+"""The stored format, and a directory in which anything may happen."""
+
+import fcntl
+import os
+import shutil
+import sys
+from dataclasses import replace
+
+import pytest
+
+from jobs import finish, holding, is_free, waiters, waiting
+from rig.host import next_value
+from rig.machines import AMD, CUDA, IDLE, UUIDS, Machine
+from support import eventually
+
+
+def test_the_stored_format(on):
+    """Every release must exclude every other, so these names and lock modes never change."""
+    host = on(replace(Machine(IDLE[:1], amd=AMD[:1]), intel={"cards": 1, "tiles": 2}))
+    selector = "cuda:free;rocm:free;xpu:0.1,free"
+    job = holding(host, selector, umask=0o077)
+    held = {
+        f"cuda-{UUIDS[0]}.lock": fcntl.LOCK_SH,
+        "rocm-0000:63:00.0.lock": fcntl.LOCK_SH,
+        "xpu-0000:18:00.0.lock": fcntl.LOCK_EX,
+        "xpu-0000:18:00.0+1.lock": fcntl.LOCK_SH,
+    }
+    modes = {
+        path.name: path.stat().st_mode & 0o7777 for path in (host.locks, *host.locks.iterdir())
+    }
+    assert modes == {"locks": 0o1777, **dict.fromkeys([*held, "gate.lock"], 0o644)}
+    for name, refused in held.items():
+        with open(host.locks / name) as file, pytest.raises(BlockingIOError):
+            fcntl.flock(file, refused | fcntl.LOCK_NB)
+    waiter = waiting(host, "xpu:0.1,free")
+    (ticket,) = waiters(host)
+    assert ticket.name.split("-")[:2] + ticket.name.split("-")[4:5] == [
+        "wait",
+        "1",
+        str(waiter.pid),
+    ]
+    assert ticket.read_text() == "xpu-0000:18:00.0+\nxpu-0000:18:00.0+1"
+    finish(job)
+    with open(host.locks / f"cuda-{UUIDS[0]}.lock") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert not is_free(host, "cuda:free")
+
+
+def test_a_cleaner_frees_no_card_and_loses_no_waiter(on):
+    host = on("nvidia-idle")
+    holder, waiter = holding(host, "cuda:0,free"), waiting(host, "cuda:0,free")
+    tickets = waiters(host)
+    for path in host.locks.iterdir():
+        path.unlink()
+    assert not is_free(host, "cuda:0,free")
+    eventually(lambda: waiters(host) == tickets)
+    finish(holder)
+    assert next_value(waiter) == {"cuda": CUDA[:1]}
+
+
+def test_a_waiter_follows_a_directory_that_was_removed(on):
+    host = on("nvidia")
+    waiter = waiting(host, "cuda:0,free")
+    host.locks.rename(host.folder / "old")
+    shutil.rmtree(host.folder / "old", ignore_errors=True)
+    host.set_nvidia(Machine(IDLE))
+    assert next_value(waiter) == {"cuda": CUDA[:1]}
+    assert not is_free(host, "cuda:0,free")
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [os.mkfifo, os.mkdir, lambda path: os.symlink("../victim", path)],
+    ids=["fifo", "folder", "link"],
+)
+def test_a_planted_file_costs_only_its_card(on, plant):
+    host = on("nvidia-idle")
+    host.locks.mkdir()
+    for name in (f"cuda-{UUIDS[0]}.lock", "gate.lock", "wait-1-0"):
+        plant(host.locks / name)
+    assert host.witness(env={"DEVSEL": "cuda:free"}) == {"cuda": [CUDA[1]]}
+    refused = host.devsel("run", "cuda:0,free", "--wait", "--", "true", status=1)
+    assert "Have its owner remove it" in refused.stderr
+    assert "the device is not claimed" in host.devsel("run", "cuda:0,best", "--", "true").stderr
+    assert not (host.folder / "victim").exists()
+
+
+def test_an_unusable_directory_stops_free_and_warns_best(on):
+    host = on("nvidia")
+    host.locks.touch()
+    assert "DEVSEL_LOCK_DIR" in host.devsel("run", "free|cpu", "--", "true", status=1).stderr
+    for selector in ("best", "auto"):
+        result = host.run(sys.executable, "-m", "witness", env={"DEVSEL": selector})
+        assert (result.value, "warning: nothing is claimed" in result.stderr) == (
+            {"cuda": [CUDA[5]]},
+            True,
+        )

@@ -1,0 +1,102 @@
+"""Waiting for a device, in order."""
+
+import os
+import signal
+import sys
+from dataclasses import replace
+
+import pytest
+
+from jobs import WAIT, finish, holding, is_free, waiters, waiting
+from rig.host import next_value
+from rig.machines import CUDA, IDLE, Machine
+from support import ROOT, Terminal
+
+
+def test_waiters_are_served_in_order_so_a_large_one_is_not_starved(on):
+    host = on("nvidia-idle")
+    first, second = holding(host, "cuda:0,free"), holding(host, "cuda:1,free")
+    large, small = waiting(host, "cuda:0,1,free,count=2"), waiting(host, "cuda:0,1,free")
+    finish(first)
+    refused = host.devsel("run", "cuda:0,free", "--", "true", status=75)
+    assert "kept for a job that has waited longer" in refused.stderr
+    assert is_free(host, "cuda:2,free")
+    finish(second)
+    assert next_value(large) == {"cuda": CUDA[:2]}
+    finish(large)
+    assert next_value(small) == {"cuda": CUDA[:1]}
+    assert waiters(host) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
+def test_a_stopped_or_dead_waiter_blocks_nobody(on, number):
+    host = on("nvidia-idle")
+    holder = holding(host, "cuda:0,free")
+    ahead, behind = waiting(host, "cuda:0,free"), waiting(host, "cuda:0,free")
+    ahead.send_signal(number)
+    finish(holder)
+    assert next_value(behind) == {"cuda": CUDA[:1]}
+
+
+def test_a_waiter_keeps_no_card_that_it_could_not_use(on):
+    host = on(Machine([IDLE[0], replace(IDLE[1], used=4000)]))
+    holding(host, "cuda:0,free")
+    waiting(host, "cuda:mem=79G,free")
+    assert is_free(host, "cuda:free")
+
+
+@pytest.mark.parametrize("selector", ["cuda:0,free", "cuda:0,mem=70G"])
+def test_a_wait_ends_when_a_strangers_job_does(on, selector):
+    host = on("nvidia")
+    terminal = Terminal(
+        host, "devsel", "run", selector, "--wait", "--", sys.executable, "-m", "witness"
+    )
+    terminal.read_until("held by pid 4000001")
+    host.set_nvidia(Machine(IDLE))
+    assert terminal.read_all().endswith(f'\r\x1b[K{{"cuda": ["{CUDA[0]}"]}}\r\n')
+
+
+@pytest.mark.parametrize("by", ["hook", "run"])
+def test_a_terminal_shows_one_live_line_and_ctrl_c_leaves_cleanly(on, by):
+    host = on("nvidia-idle")
+    holder = holding(host, "cuda:0,free")
+    command = (
+        [sys.executable, "-V", "-V"] if by == "run" else [sys.executable, "-c", "print('ran')"]
+    )
+    launch = ["devsel", "run", "--wait", "cuda:0,free", "--"] if by == "run" else []
+    terminal = Terminal(
+        host, *launch, *command, env={} if launch else WAIT | {"DEVSEL": "cuda:0,free"}
+    )
+    terminal.read_until("devsel: waiting 0:01 for 'cuda:0,free'; held by ")
+    terminal.process.send_signal(signal.SIGINT)
+    text = terminal.read_all()
+    assert (terminal.process.returncode, waiters(host)) == (130, [])
+    assert f"pid {holder.pid}" in text
+    assert "\n" not in text
+    assert text.endswith("\r\x1b[K")
+
+
+@pytest.mark.parametrize("wait", [["--wait=0.2"], ["--wait", "0.2"]], ids=" ".join)
+def test_a_wait_runs_out(on, wait):
+    result = on("nvidia").devsel("run", "cuda:0,free", *wait, "--", "true", status=75)
+    assert result.stderr.startswith(
+        "devsel: too few devices are free for 'cuda:0,free' after 0.2 s"
+    )
+
+
+@pytest.mark.parametrize(
+    "selector", ["free,count=4", "mem=100G,free", "cuda:2,free", "cuda:3,free"]
+)
+def test_what_can_never_be_met_does_not_wait(on, selector):
+    on("nvidia-exclusive").devsel("run", selector, "--wait", "--", "true", status=69)
+
+
+def test_stress(on):
+    """With a second user, if the tests run as root."""
+    arguments = "--processes", 16, "--claims", 200, "--seed", 1, "--json"
+    with on("nvidia-idle").open_to_other_users() as host:
+        result = host.run(sys.executable, ROOT / "benchmarks/stress.py", *arguments).json
+    assert result["claims"] >= 200
+    assert result["kills"] > 0
+    assert result["users"] == (2 if os.getuid() == 0 else 1)
+    assert (result["double"], result["leaked"], result["starved"]) == (0, 0, 0)
