@@ -27,12 +27,12 @@ def work(log, seed, hold):
     """Log when each wait begins, and when each claim has begun and is about to end."""
     chance = random.Random(seed)
 
-    def note(event, devices):
-        os.write(log, f"{time.monotonic()} {os.getpid()} {event} {devices}\n".encode())
+    def note(event, detail):
+        os.write(log, f"{time.monotonic()} {os.getpid()} {event} {detail}\n".encode())
 
     while True:
         count = chance.choice((1, 1, 2, 4))
-        note("ask", count)
+        note("ask", os.getuid())
         with devsel.claim(f"cuda:free,count={count}", wait=True) as selection:
             note("got", ",".join(str(device.index) for device in selection.devices))
             time.sleep(chance.uniform(0, 2 * hold))
@@ -90,24 +90,25 @@ def run(arguments):
 def judge(events, processes):
     asked, holding, owner, dead = {}, {}, {}, set()
     grants, releases, waits = [], [], defaultdict(list)
-    hand_overs, overtaken, double = [], [0], 0
-    for moment, pid, event, devices in events:
+    hand_overs, overtaken, double, users = [], [0], 0, set()
+    for moment, pid, event, detail in events:
         if pid in dead:  # It was written between the note of its death and the signal.
             continue
         if event == "ask":
-            asked[pid] = moment, int(devices)
+            asked[pid] = moment, detail
             continue
         if pid in asked:
-            since, count = asked.pop(pid)
+            since, user = asked.pop(pid)
             overtaken.append(
                 sum(other > since for _, other in grants[bisect.bisect(grants, (since,)) :])
             )
         if event == "got":
-            holding[pid] = devices.split(",")
+            holding[pid] = detail.split(",")
             double += any(device in owner for device in holding[pid])
             owner.update(dict.fromkeys(holding[pid], pid))
             grants.append((moment, since))
-            waits[count].append(moment - since)
+            waits[len(holding[pid])].append(moment - since)
+            users.add(user)
             freed = [when for when, device in releases[-64:] if device in holding[pid]]
             if freed and max(freed) > since:
                 hand_overs.append(moment - max(freed))
@@ -120,6 +121,7 @@ def judge(events, processes):
     return {
         "claims": len(grants),
         "kills": sum(event == "killed" for _, _, event, _ in events),
+        "users": len(users),
         "double": double,
         # Starved: passed by more later requests than there are processes.
         "starved": sum(count > processes for count in overtaken),
@@ -142,8 +144,6 @@ def main():
         os.environ["DEVSEL_LOCK_DIR"] = f"{folder}/locks"
         result = judge(run(arguments), arguments.processes)
         result["leaked"] = sum(not devsel.devices(f"{d},free") for d in devsel.devices("cuda"))
-        owners = {os.stat(entry).st_uid for entry in os.scandir(f"{folder}/locks")}
-        result["users"] = len(owners)
     print(
         json.dumps(result) if arguments.json else "\n".join(f"{k}: {v}" for k, v in result.items())
     )

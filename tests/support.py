@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rig import supplies
 from rig.host import PATIENCE
+from rig.machines import CUDA
 
 ROOT = Path(__file__).parent.parent
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
@@ -23,6 +24,15 @@ def cases(name):
 def case_id(case):
     settings = (f"{name}={value}" for name, value in case["env"].items())
     return " ".join(filter(None, (case.get("machine"), *settings, case.get("selector"))))
+
+
+def cards(*numbers):
+    return {"cuda": [CUDA[number] for number in numbers]}
+
+
+def run(host, code, **options):
+    """Run `code`, which starts with "; " or an indented line, after the usual imports."""
+    return host.python(f"\n        import os, sys, devsel, witness{code}", **options)
 
 
 def eventually(condition):

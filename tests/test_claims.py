@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from jobs import holding, is_free
+from jobs import holding, is_free, waiting
 from rig.host import next_value
 from rig.machines import BUSY, CUDA, IDLE, Machine
 from support import eventually
@@ -145,3 +145,42 @@ def test_an_orphan_is_no_longer_inside_its_parents_claim(on):
     inherited = host.python(code, env={"DEVSEL": "cuda:3,free"}).value
     holding(host, "cuda:3,free")
     assert not is_free(host, "cuda:free", env=inherited)
+
+
+def test_best_spreads_out_although_a_large_job_is_waiting(on):
+    host = on("nvidia-idle")
+    holding(host, "cuda:free")
+    waiting(host, "cuda:free,count=8")
+    assert [holding(host, "auto").seen["cuda"] for _ in range(2)] == [CUDA[1:2], CUDA[2:3]]
+
+
+@pytest.mark.parametrize(
+    ("machine", "code"),
+    [
+        ("nvidia-idle", "use('free,count=2'); witness.seen(); use('1', hide=False)"),
+        ("intel", "use('0,free'); use('0.1')"),
+        ("intel", "use('0,free'); use('0.1,free')"),
+    ],
+    ids=["unhidden", "tile", "free tile"],
+)
+def test_a_card_that_is_still_in_use_stays_claimed(on, machine, code):
+    script = f"import witness; from devsel import *; {code}; witness.report(str(resolve('free')))"
+    assert on(machine).python(script).value[-1] != "0"
+
+
+def test_after_a_respawn_a_forked_child_still_lets_go(on):
+    host = on("nvidia-idle")
+    script = host.script("""
+        import os, time, devsel, witness
+        witness.seen()
+        devsel.use("cpu")
+        if os.fork() == 0:
+            witness.report()
+        time.sleep(600)
+    """)
+    job = host.start(sys.executable, script, env={"DEVSEL": "cuda:3,free"})
+    next_value(job)
+    assert not is_free(host, "cuda:3,free")
+    job.kill()
+    job.wait()
+    assert is_free(host, "cuda:3,free")

@@ -219,7 +219,7 @@ def test_env_for_other_readers(on, shell, hidden, removed):
 
 @pytest.mark.parametrize("shell", ["cmd", "dotenv"])
 def test_env_refuses_what_it_cannot_quote(on, shell):
-    env = {"ONEAPI_DEVICE_SELECTOR": "opencl:gpu\n%x%;level_zero:*"}
+    env = {"ONEAPI_DEVICE_SELECTOR": "opencl:1\n%x%;level_zero:*"}
     assert on("intel").devsel("env", "xpu:1", "--shell", shell, env=env, status=2).stdout == ""
 
 
@@ -247,7 +247,7 @@ def with_torch(host, version="cuda = None"):
     [
         ("none", {}),
         ("none", {"CUDA_VISIBLE_DEVICES": "0-3"}),
-        ("nvidia-mixed", {"CUDA_VISIBLE_DEVICES": "0, 2"}),
+        ("nvidia-mixed", {"CUDA_VISIBLE_DEVICES": "0, 2", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}),
         ("nvidia-mig535", {"DEVSEL": "cuda:0,free"}),
         ("amd", {"ROCR_VISIBLE_DEVICES": "0,1", "CUDA_VISIBLE_DEVICES": "0,1"}),
         (
@@ -270,6 +270,7 @@ def test_doctor_finds_nothing_where_nothing_is_wrong(on, machine, env):
     [
         ("nvidia", {"CUDA_VISIBLE_DEVICES": "0-3"}, "='0-3' leaves 1 device of 8"),
         ("nvidia", {"CUDA_VISIBLE_DEVICES": "[0,1]"}, "leaves 0 devices of 8"),
+        ("nvidia-mixed", {"CUDA_VISIBLE_DEVICES": "0"}, "means nvidia-smi's 2"),
         ("amd", {"HIP_VISIBLE_DEVICES": "1, 2"}, "='1, 2' leaves 1 device of 8"),
         ("amd", {"ROCR_VISIBLE_DEVICES": "2,3", "CUDA_VISIBLE_DEVICES": "2,3"}, "filters twice"),
         ("amd-container", {"ROCR_VISIBLE_DEVICES": "2,5,6"}, "numbers that do not exist here"),

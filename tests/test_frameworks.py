@@ -158,6 +158,12 @@ def test_dpctl_both_ways(on):
     assert result.values == ["xpu:3", "card4"]
 
 
+def test_not_hiding_after_an_earlier_selection_is_in_time(on):
+    code = "import devsel, witness; devsel.use('xpu:1'); chosen = devsel.use('xpu:2', hide=False)"
+    result = on("intel").python(f"{code}; witness.seen(); witness.report(chosen.to_dpctl().name)")
+    assert result.value == "card2"
+
+
 def test_intel_needs_no_dpctl(on):
     host = on("intel")
     host.script("raise SystemExit('dpctl was imported')", "blocked/dpctl.py")

@@ -1,4 +1,4 @@
-"""One process, its children, and its one numbering."""
+"""One process and its one numbering."""
 
 import sys
 from dataclasses import replace
@@ -6,14 +6,7 @@ from dataclasses import replace
 import pytest
 
 from rig.machines import BUSY, CUDA, MACHINES, MIXED, UUIDS, Machine
-
-
-def cards(*numbers):
-    return {"cuda": [CUDA[number] for number in numbers]}
-
-
-def run(host, code, **options):
-    return host.python(f"\n        import os, sys, devsel, witness{code}", **options)
+from support import cards, run
 
 
 @pytest.mark.parametrize(
@@ -193,45 +186,19 @@ def test_a_changed_variable_ends_the_selection_in_force(on):
     assert result.value == cards(1)
 
 
+@pytest.mark.parametrize("setting", ["JAX_PLATFORMS=cuda", "CUDA_DEVICE_ORDER=PCI_BUS_ID"])
+def test_a_change_that_moves_no_device_does_not(on, setting):
+    code = f"; os.environ.update([{setting!r}.split('=')]); devsel.use(default='cpu')"
+    env = {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "DEVSEL": "cuda:2,3"}
+    assert run(on("nvidia"), f"{code}; witness.report()", env=env).value == cards(6, 7)
+
+
 def test_a_device_outside_the_allocation_is_refused_by_identity(on):
     host = on("nvidia")
     run(host, "; import pickle; pickle.dump(devsel.devices()[0], open('device', 'wb'))")
     code = "; import pickle; devsel.use(pickle.load(open('device', 'rb')))"
     result = run(host, code, env={"CUDA_VISIBLE_DEVICES": "4,5"}, status=1)
     assert "the device at 0000:10:00.0 is not in the allocation" in result.stderr
-
-
-@pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
-def test_multiprocessing_may_import_the_calls_again(on, method):
-    result = run(
-        on("nvidia"),
-        f"""
-        import multiprocessing
-        devsel.use("cuda:4-7")
-        devsel.use("cuda:3,1")
-        if __name__ == "__main__":
-            with multiprocessing.get_context({method!r}).Pool(1) as pool:
-                witness.report(pool.apply(witness.seen))
-    """,
-    )
-    assert result.value == cards(3, 1)
-
-
-def test_a_reimport_keeps_the_mask_that_the_child_was_given(on):
-    result = run(
-        on("nvidia"),
-        """
-        import multiprocessing
-        selection = devsel.use("cuda:2,3")
-        def look():
-            return witness.seen(), witness.identify(selection.device)
-        if __name__ == "__main__":
-            os.environ["CUDA_VISIBLE_DEVICES"] = "3"
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                witness.report(pool.apply(look))
-    """,
-    )
-    assert result.value == [cards(3), CUDA[3]]
 
 
 def test_threads_never_see_half_a_selection(on):

@@ -72,6 +72,7 @@ def test_every_launcher(on, env):
             (6, [6, 7], False),
         ),
         ("auto", rank(1, 4), (1, list(range(8)), False)),
+        ("cuda:rank", SLURM | rank(0, 1), (2, [2, 3], False)),
         ("auto", rank(0, 1), (5, [5], False)),
         ("cuda:best,count=2", rank(1, 4), (5, [5, 2], False)),
     ],
@@ -100,14 +101,32 @@ def test_twelve_ranks_on_twelve_tiles(on, selector, hierarchy, seen, name):
     assert on("intel").python(code, env=env).value == [seen, name, "card2.1"]
 
 
-def test_a_script_that_relaunches_itself_as_a_rank_keeps_its_pool(on):
-    result = on("nvidia").python("""
+@pytest.mark.parametrize(("pick", "seen"), [("", CUDA[4:6]), (",rank", CUDA[5:6])])
+def test_a_script_may_relaunch_itself_as_a_rank(on, pick, seen):
+    result = on("nvidia").python(f"""
         import os, subprocess, sys, devsel, witness
-        witness.report(str(devsel.use("cuda:4,5").device))
-        if "LOCAL_RANK" not in os.environ:
-            subprocess.run(sys.orig_argv, env=os.environ | {"LOCAL_RANK": "1"}, check=True)
+        selection = devsel.use("cuda:4,5{pick}")
+        if "LOCAL_RANK" in os.environ:
+            witness.report([witness.identify(selection.device), witness.cuda()])
+        else:
+            subprocess.run(sys.orig_argv, env=os.environ | {{"LOCAL_RANK": "1"}}, check=True)
     """)
-    assert result.values == ["cuda:4", "cuda:5"]
+    assert result.value == [CUDA[5], seen]
+
+
+def test_an_inner_rank_does_not_pass_for_the_outer_one_with_its_number(on):
+    host = on("nvidia")
+    script = host.script("import devsel, witness; devsel.use('cuda:rank'); witness.report()")
+    inner = "env", "LOCAL_WORLD_SIZE=4", sys.executable, script
+    assert host.devsel("run", "cuda:rank", "--", *inner, env=rank(0, 2)).value == {"cuda": CUDA[:1]}
+
+
+@pytest.mark.parametrize("first", ["devsel.use('xpu:rank')", "pass"])
+def test_changing_the_layer_keeps_the_split(on, first):
+    code = f"import os, devsel, witness; {first}; devsel.use('xpu:rank', layer='driver')"
+    code += "; witness.report([os.environ['DEVSEL'], os.environ['ZE_AFFINITY_MASK']])"
+    env = {"DEVSEL": "xpu:rank" if first == "pass" else None}
+    assert on("intel").python(code, env=env).value == ["xpu:rank", "0,1,2,3,4,5"]
 
 
 def expected(cards, *, private, first=0):

@@ -64,6 +64,12 @@ def test_it_begins_again_as_it_began(on):
     assert result.stdout == f"flushed flushed a:x 1 a b False ['{CUDA[2]}']\n"
 
 
+def test_a_devsel_that_the_program_sets_is_applied_once(on):
+    code = "import os, witness; witness.seen(); os.environ['DEVSEL'] = 'cuda:1,0'; import devsel"
+    result = on("nvidia").python(f"{code}; witness.report([witness.cuda(), os.getenv('DEVSEL')])")
+    assert result.values == [[[CUDA[1], CUDA[0]], None]]
+
+
 def test_it_counts_inside_devsel_before_and_after(on):
     result = on("nvidia").python(LATE, env={"DEVSEL": "cuda:7,6,5"})
     assert result.values == [{"cuda": [CUDA[5]]}]

@@ -63,6 +63,19 @@ def test_a_bare_wait_does_not_swallow_the_selector(on, words):
     }
 
 
+def test_a_stray_argument_is_named(on):
+    assert "'--wiat'" in on("none").devsel("run", "cpu", "--wiat", "--", "true", status=2).stderr
+
+
+def test_each_reaches_the_mig_instances_that_one_process_could_not_see_together(on):
+    lines = on("nvidia-mig535").devsel("each", "cuda", "--", sys.executable, "-m", "witness").stdout
+    assert [line[-11:-3] for line in sorted(lines.splitlines())] == [
+        CUDA[2],
+        "11111111",
+        "22222222",
+    ]
+
+
 def test_each_labels_the_lines_of_one_copy_per_device(on):
     job = f"{sys.executable} -m witness; printf 'no end' >&2"
     result = on("nvidia").devsel("each", "cuda:5,2", "--", "sh", "-c", job)

@@ -41,11 +41,11 @@ def choose(match: Match, facts: Facts) -> Verdict:
     objections = {device: _objection(match, device, facts) for device in match.candidates}
     fit = [device for device, objection in objections.items() if objection is None]
     if term.claims:
-        fit.sort(key=lambda device: (_is_spoken_for(device, facts), -_room(device, facts)))
+        fit.sort(key=lambda device: (_demand(device, facts), -_room(device, facts)))
     if len(fit) < match.needed:
         taken = []
     elif term.pick == "free":
-        taken = _best_connected(fit, match.needed, facts)
+        taken = _best_connected(fit, match.limit or len(fit), facts)
     else:
         taken = fit[: match.limit]
     reasons = {device: objection for device, objection in objections.items() if objection}
@@ -100,9 +100,12 @@ def _shortage(match: Match, device: Device, facts: Facts) -> str | None:
     return None
 
 
-def _is_spoken_for(device: Device, facts: Facts) -> bool:
+def _demand(device: Device, facts: Facts) -> int:
+    """0 if nobody has a right to it, 1 if it is idle and kept for a waiter, 2 if it is claimed."""
     obstacle = facts.obstacles.get(device)
-    return obstacle is not None and (obstacle != RESERVED or not _activity(device, facts))
+    if obstacle == RESERVED:
+        return 0 if _activity(device, facts) else 1
+    return 0 if obstacle is None else 2
 
 
 def _room(device: Device, facts: Facts) -> int:
@@ -113,8 +116,10 @@ def _merit(match: Match, device: Device, facts: Facts) -> str:
     free = facts.load(device).free_memory
     words = ["idle"] if match.term.pick == "free" else []
     words.append("free memory unknown" if free is None else f"{size(free)} free")
-    if match.term.pick == "best" and _is_spoken_for(device, facts):
+    if match.term.pick == "best" and _demand(device, facts):
         words.append(facts.obstacles[device])
+    if others := facts.others(device):
+        words.append(f"shared with pid {listed(others)}")
     return ", ".join(words)
 
 

@@ -175,7 +175,8 @@ class Load(_Value):
         """With the memory in use worked out, where a backend gives only what is free."""
         if self.used_memory is not None or self.free_memory is None or not total_memory:
             return self
-        return Load(**self._public() | {"used_memory": total_memory - self.free_memory})
+        fields: dict[str, Any] = {**self._public(), "used_memory": total_memory - self.free_memory}
+        return Load(**fields)
 
 
 def shown(devices: Iterable[Device]) -> list[Device]:

@@ -48,11 +48,11 @@ class Inventory:
         names = [*backends._accelerators(installed=True), "cpu"]
         return [device for name in names for device in self.of(name)]
 
-    def match(self, term: Term) -> Match:
-        name = self._gpu_vendor() if term.backend == "gpu" else term.backend
+    def match(self, term: Term, *, spares: bool = False) -> Match:
+        name = self._gpu_vendor(term) if term.backend == "gpu" else term.backend
         if name is None or not self.of(name):
             raise NoDeviceError(f"there is no {name} device" if name else "there is no GPU")
-        return Match(term, self.of(name))
+        return Match(term, self.of(name), spares=spares)
 
     def loads(self, devices: Iterable[Device]) -> dict[Device, Load]:
         return {
@@ -104,8 +104,11 @@ class Inventory:
                 raise NoDeviceError(f"{variable} is over {LONGEST:,} characters. Mend or unset it.")
         return backend.devices(self.env)
 
-    def _gpu_vendor(self) -> str | None:
+    def _gpu_vendor(self, term: Term) -> str | None:
         names = [name for name in VENDORS if self.is_present(name)]
+        if len(names) > 1 and term.which and isinstance(term.which[0], str):
+            # A UUID or an address tells the vendor by itself.
+            names = [name for name in names if self._fits(term.replace(backend=name))] or names
         if len(names) > 1:
             from devsel._frameworks import torch_vendor
 

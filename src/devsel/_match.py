@@ -24,10 +24,14 @@ class Verdict:
 
 
 class Match:
-    """The candidates for `term`, in its order, and why each other device is none."""
+    """The candidates for `term`, in its order, and why each other device is none.
 
-    def __init__(self, term: Term, devices: list[Device]) -> None:
+    With `spares`, "all" also means the devices that the runtime shows only when they are selected.
+    """
+
+    def __init__(self, term: Term, devices: list[Device], *, spares: bool) -> None:
         self.term = term
+        self._spares = spares or bool(term.pick or term.by_load or term.name)
         self.reasons: dict[Device, str] = {}
         self.candidates = devices
         self._select(term, devices)
@@ -40,7 +44,9 @@ class Match:
     @property
     def limit(self) -> int | None:
         """How many to take at most. Ranks are dealt their share afterwards."""
-        return self.needed if self.term.claims else None if self.term.pick else self.term.count
+        if self.term.pick == "rank" or self.term.count_all:
+            return None
+        return self.needed if self.term.claims else self.term.count
 
     def verdict(self) -> Verdict:
         """For a term that asks nothing of the load."""
@@ -65,7 +71,7 @@ class Match:
         else:
             self.candidates = list(dict.fromkeys(self.candidates))
             self._keep(lambda device: device._site.role != "tile", "its card stands for it")
-            if not term.by_load and term.name is None:
+            if not self._spares:
                 self._keep(lambda device: device._site.role != "spare", "shown only when named")
 
     def _narrow(self, term: Term) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from devsel import backends
-from devsel._choose import CLAIMED, Facts, choose, could_be_met
+from devsel._choose import CLAIMED, RESERVED, Facts, choose, could_be_met
 from devsel._errors import DevselError, NoDeviceError
 from devsel._inventory import by_backend
 from devsel._text import counted, listed
@@ -30,7 +30,7 @@ class Picker:
         self.notes: list[str] = []
         self._inventory = inventory
         self._leases = leases
-        self._held = held
+        self.held = held
         self._claim = claim
 
     def __enter__(self) -> Picker:
@@ -86,7 +86,7 @@ class Picker:
         claims = self._claim != "nothing"
         try:
             self.ledger = self.ledger or open_ledger(
-                self._inventory.env, self._leases, self._held, create=claims
+                self._inventory.env, self._leases, self.held, create=claims
             )
         except DevselError as error:
             if claims and any(match.term.pick == "free" for match in matches):
@@ -109,7 +109,7 @@ class Picker:
     ) -> tuple[list[Verdict], Claim] | None:
         refused: dict[Device, str] = {}  # They looked unclaimed, but would not lock.
         while True:
-            obstacles = self.facts.obstacles = refused | ledger.obstacles(contested)
+            obstacles = self.facts.obstacles = ledger.obstacles(contested) | refused
             if (verdicts := self._choose(matches)) is None:
                 if any(
                     m.term.pick == "free" and not could_be_met(m, ledger.faults) for m in matches
@@ -117,11 +117,13 @@ class Picker:
                     raise next(iter(ledger.faults.values()))
                 return None
             taken = [device for v in verdicts for device in v.taken if device in contested]
-            claim, refusal = ledger.take([device for device in taken if device not in obstacles])
+            # Only `best` and a named device get here with an obstacle, and they do not queue.
+            shared = [device for device in taken if obstacles.get(device, RESERVED) != RESERVED]
+            claim, refusal = ledger.take([device for device in taken if device not in shared])
             if refusal is None:
-                self._note_sharing([device for device in taken if device in obstacles], ledger)
+                self._note_sharing(shared, ledger)
                 return verdicts, claim
-            refused[refusal] = CLAIMED
+            refused[refusal] = str(ledger.faults.get(refusal, CLAIMED))
 
     def _note_sharing(self, shared: list[Device], ledger: Ledger) -> None:
         if faults := [ledger.faults[device] for device in shared if device in ledger.faults]:

@@ -22,25 +22,30 @@ if TYPE_CHECKING:
     from devsel._resolver import Choice, Resolver
 
 
+_MOST_CALLS = 64
+
+
 class _State:
     def __init__(self) -> None:
-        self.origin: Changes = {}  # The variables as the first use() found them.
         self.selection: Selection | None = None
-        self.claim: Claim | None = None  # The last use()'s. DEVSEL's is never released.
         self.passed_on: str | None = None  # A DEVSEL that is meant for the children.
-        self.used = False
-        self.respawned = False
-        self.new_locks()
+        self.begin()
 
-    def new_locks(self) -> None:
-        # Two, so that a use() that waits for a device does not hold up those who only look.
+    def begin(self) -> None:
+        """Also for a forked child, to which its parent's selection is the allocation."""
+        self.origin: Changes = {}  # The variables as the first use() found them.
+        self.claim: Claim | None = None  # The last use()'s.
+        self.lifelong_claim: Claim | None = None  # DEVSEL's.
+        self.calls: list[str] = []  # Where use() was called.
+        self.respawned = False
+        # Two locks, so that a use() that waits for a device does not hold up those who only look.
         self.selecting = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
         self.writing = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
 
 
 _state = _State()
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_state.new_locks)
+    os.register_at_fork(after_in_child=_state.begin)
 
 
 def resolver(**options: Any) -> Resolver:
@@ -73,37 +78,35 @@ def current() -> Selection | None:
 
 
 def use(value: object, default: object, *, hide: bool, **options: Any) -> Selection:
-    from devsel import _request
-
     with _state.selecting:
         apply_pending()
-        finder, in_force = resolver(**options), current()
-        wants_the_given = value is None and finder.given is not None
-        value = (finder.given or default) if value is None else value
-        key = _request.key(value)
-        if backend := _repeats_the_parent(key):
-            return in_force or finder.selection(finder.choose(f"{backend}|cpu"), hide=False)
-        if in_force and (
-            (wants_the_given and not _state.origin) or _repeats(in_force, key, finder)
-        ):
-            layer = finder.options.layer if hide else ""
-            is_given = not _state.origin and (wants_the_given or layer != "driver")
-            if is_given or layer == in_force._layer:
-                _state.used = True
-                bind_cpus(in_force, finder.options)
-                return in_force
-            value = in_force  # The same devices, in another way.
-        selection = _apply(finder, value, key, hide=hide, as_allocation=False)
-        _state.used = True
+        finder, call = resolver(**options), _report.call_site()
+        parents_calls = _record.unpack(finder.live.get(_record.CALLS, "")) or []
+        if call in parents_calls and _is_importing_main():
+            # If the parent gave this worker another mask since, that is what it has.
+            return current() or finder.selection(finder.choose("gpu|cpu"), hide=False)
+        selection = _use(finder, (finder.given or default) if value is None else value, hide)
+        _state.calls = list(dict.fromkeys([*_state.calls, call]))[:_MOST_CALLS]
+        if _record.RECORD in os.environ:
+            calls = list(dict.fromkeys([*_state.calls, *parents_calls]))[:_MOST_CALLS]
+            write({_record.CALLS: _record.pack(calls)})
         return selection
 
 
 def apply_pending() -> Selection | None:
     """Apply a DEVSEL that nobody has yet. It becomes the allocation that use() counts inside."""
     text = os.environ.get("DEVSEL", "")
-    if text.strip().strip("'\"").strip() and text != _state.passed_on:
-        return _apply(resolver(), text, "", hide=True, as_allocation=not _state.origin)
-    return None
+    if not text.strip().strip("'\"").strip() or text == _state.passed_on:
+        return None
+    from devsel import _request
+
+    finder, key = resolver(), _request.key(text)
+    if _state.respawned and (in_force := current()) and in_force._key == key:
+        write({"DEVSEL": _state.passed_on})  # The program has set it again, in its second life.
+        return in_force
+    if finder.given and finder.given.changes.get("DEVSEL") == text:
+        key = finder.given._key  # A launcher's split is still the launcher's selector.
+    return _apply(finder, text, key, hide=True, as_allocation=not _state.origin)
 
 
 def resume() -> None:
@@ -112,11 +115,11 @@ def resume() -> None:
     if not memory or memory["pid"] != os.getpid():
         return
     _state.origin, _state.respawned = memory["origin"], True
-    _state.passed_on = os.environ.get("DEVSEL")
-    if memory["locks"] and sys.platform != "win32":
+    _state.passed_on = memory["passed_on"]
+    if any(memory["locks"]):
         from devsel._claims._locks import Claim
 
-        _state.claim = Claim(memory["locks"])
+        _state.claim, _state.lifelong_claim = map(Claim, memory["locks"])
 
 
 def write(changes: Changes) -> None:
@@ -135,18 +138,36 @@ def bind_cpus(selection: Selection, options: Options) -> None:
         _report.warn([_topology.bind_cpus(selection._computes_on())])
 
 
-def _repeats(in_force: Selection, key: str, finder: Resolver) -> bool:
-    same_rank = in_force._made_for == (finder.rank.tag if finder.rank else "")
-    return key == in_force._key and (same_rank or not in_force._by_rank)
+def _use(finder: Resolver, value: object, hide: bool) -> Selection:
+    from devsel import _request
+
+    in_force, is_given = current(), not _state.origin
+    key = finder.given._key if finder.given and value is finder.given else _request.key(value)
+    if in_force and in_force._key == key and (value is finder.given or in_force._fits(finder.rank)):
+        layer = finder.options.layer if hide else ""
+        # What DEVSEL or a parent hid cannot be shown again, and either layer hides it.
+        if layer == in_force._layer or (is_given and in_force._layer and layer != "driver"):
+            bind_cpus(in_force, finder.options)
+            return in_force
+        if is_given:  # Its numbers were the parent's.
+            value = in_force
+    return _apply(finder, value, key, hide=hide, as_allocation=False)
 
 
-def _repeats_the_parent(key: str) -> str | None:
-    """The parent's backend, if multiprocessing is importing `__main__` and repeats its call."""
+def _is_importing_main() -> bool:
+    """Whether this is a new worker of multiprocessing, running its parent's script again."""
     process = sys.modules.get("multiprocessing.process")
-    if process is None or not getattr(process.current_process(), "_inheriting", False):
+    return process is not None and getattr(process.current_process(), "_inheriting", False)
+
+
+def _stale_fork_server() -> str | None:
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    if getattr(server, "_forkserver_pid", None) is None:
         return None
-    recorded = Selection._recorded(os.environ, even_if_stale=True)
-    return recorded.device.backend if recorded and key in recorded._history else None
+    return (
+        "multiprocessing's fork server is already running, so its new children do not get this "
+        "selection. Select before the first of them, or use the spawn start method."
+    )
 
 
 def _apply(
@@ -155,13 +176,15 @@ def _apply(
     """Whatever can fail comes before the first write."""
     choice = finder.choose(value, "picks", _state.claim)
     try:
+        if _state.claim:  # Without hiding, the earlier devices may still be in use.
+            choice.claim = _state.claim.carry_over(choice.claim, choice.devices if hide else None)
         selection = finder.selection(choice, hide=hide, key=key)
         changes = selection._environment()
-        if not hide and not selection._by_rank:  # A child has nothing to learn from it.
-            changes[_record.RECORD] = finder.env.get(_record.RECORD)
+        if not (hide or selection._by_rank or _record.RECORD in finder.live):
+            changes[_record.RECORD] = None  # A child has nothing to learn from it.
         origin = {name: finder.live.get(name) for name in changes if name != "DEVSEL"}
         origin = {} if as_allocation else origin | _state.origin
-        _report.warn(choice.notes)
+        _report.warn([*choice.notes, _stale_fork_server() if hide else None])
         if choice.claim:
             choice.claim.survive_exec()
         if hide and (runtime := finder.too_late_for(selection)):
@@ -174,8 +197,11 @@ def _apply(
         if _state.claim:
             _state.claim.release(keep=choice.claim)
         _state.origin, _state.selection, _state.passed_on = origin, selection, changes["DEVSEL"]
-        _state.claim = None if as_allocation else choice.claim
-        if hide:
+        if as_allocation:
+            _state.lifelong_claim = choice.claim
+        else:
+            _state.claim = choice.claim
+        if hide or selection.changes:
             finder.settle(changes)
     _report.mapping(choice.selector, selection, finder.rank, verbose=finder.options.verbose)
     bind_cpus(selection, finder.options)
@@ -192,7 +218,7 @@ def _restart(
         hazard = "respawn is turned off", _hazards.EARLIER
     if hazard is None and _state.respawned:
         hazard = "the program has been restarted once already", _hazards.EARLIER
-    if hazard is None and _state.used:
+    if hazard is None and _state.calls:
         hazard = (
             "a restart would only repeat the earlier use()",
             "Select once, or run the other work with devsel.DevicePoolExecutor.",
@@ -201,8 +227,15 @@ def _restart(
         raise TooLateError(
             f"too late to select '{choice.selector}': {runtime}, and {hazard[0]}. {hazard[1]}"
         )
-    frame, _ = _report.caller()
-    where = f"{frame.f_code.co_filename}:{frame.f_lineno}: " if frame else ""
-    say(f"{where}{runtime}; restarting for '{choice.selector}', so earlier code runs again")
-    memory = {"pid": os.getpid(), "origin": origin, "locks": choice.claim and choice.claim.locks}
+    say(
+        f"{_report.call_site()}: {runtime}; restarting for '{choice.selector}', "
+        "so earlier code runs again"
+    )
+    claims = (choice.claim, _state.lifelong_claim) if origin else (None, choice.claim)
+    memory = {
+        "pid": os.getpid(),
+        "origin": origin,
+        "passed_on": changes["DEVSEL"],
+        "locks": [claim.locks if claim else {} for claim in claims],
+    }
     _respawn.respawn(changes | {_record.RESPAWN: _record.pack(memory)})

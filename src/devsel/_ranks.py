@@ -6,6 +6,8 @@ from devsel._text import counted, is_number, listed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from devsel._device import Device, Environment
 
 # Launchers nest, as in `srun torchrun`, so the innermost comes first. Rank and size must come
@@ -37,7 +39,7 @@ class Rank:
 
     @property
     def tag(self) -> str:
-        return f"{self.source}={self.index}"
+        return f"{self.source}={self.index}/{self.size}"
 
     def own(self, devices: int) -> int:
         """The position of this rank's device in a pool that all ranks see."""
@@ -70,11 +72,11 @@ def too_few(rank: Rank, devices: list[Device], *, picked: bool) -> str:
 
 def local_rank(env: Environment) -> Rank | None:
     """This process's rank among several on this machine. None if it is alone."""
-    rank = _launcher_rank(env) or _slurm_rank(env)
-    return None if rank is None or rank.size == 1 else rank
+    ranks = (*_launcher_ranks(env), _slurm_rank(env))
+    return next((rank for rank in ranks if rank and rank.size != 1), None)
 
 
-def _launcher_rank(env: Environment) -> Rank | None:
+def _launcher_ranks(env: Environment) -> Iterator[Rank]:
     for source, sizes in _LAUNCHERS.items():
         if (index := _number(env, source)) is None:
             continue
@@ -82,8 +84,7 @@ def _launcher_rank(env: Environment) -> Rank | None:
         if source == "FLUX_TASK_LOCAL_ID":  # It gives no local size, but one task a node shows.
             tasks = _number(env, "FLUX_JOB_SIZE")
             size = 1 if tasks and tasks == _number(env, "FLUX_JOB_NNODES") else None
-        return Rank(source, index, size)
-    return None
+        yield Rank(source, index, size)
 
 
 def _slurm_rank(env: Environment) -> Rank | None:

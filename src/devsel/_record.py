@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 RECORD = "_DEVSEL_RECORD"  # The selection in force.
 LEASES = "_DEVSEL_LEASES"  # The claims of this process and its ancestors.
+CALLS = "_DEVSEL_CALLS"  # Where this process and its ancestors called use().
 RESPAWN = "_DEVSEL_RESPAWN"  # What a process hands to itself across `exec`.
 _VERSION = "1:"
 

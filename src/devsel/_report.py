@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from devsel._text import printable, say
@@ -33,7 +34,7 @@ def mapping(asked: object, selection: Selection, rank: Rank | None, *, verbose: 
 def warn(notes: Iterable[str | None]) -> None:
     """As a Python warning where a line of the program asked, and otherwise as a plain line."""
     for note in dict.fromkeys(filter(None, notes)):
-        frame, depth = caller()
+        frame, depth = _caller()
         if frame is None:
             say(f"warning: {note}")
         else:
@@ -42,7 +43,14 @@ def warn(notes: Iterable[str | None]) -> None:
             warnings.warn(f"devsel: {note}", RuntimeWarning, stacklevel=depth)
 
 
-def caller() -> tuple[FrameType | None, int]:
+def call_site() -> str:
+    frame, _ = _caller()
+    if frame is None:
+        return "DEVSEL"
+    return f"{os.path.normpath(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _caller() -> tuple[FrameType | None, int]:
     """The program's own frame that called devsel, and its depth. None under the hook or the CLI."""
     frame: FrameType | None = sys._getframe(1)
     depth = 1

@@ -52,6 +52,7 @@ class Resolver:
     """
 
     def __init__(self, live: Environment, options: Options, origin: Changes) -> None:
+        self.together = True  # Whether one process is to see all the devices that are chosen.
         self.live = live
         self.options = options
         self.env = changed(live, origin)
@@ -59,6 +60,7 @@ class Resolver:
         self.given = Selection._recorded(self.env)
         self.rank = local_rank(self.env)
         self._leases = self.env.get(_record.LEASES, "")
+        self._split: str | None = None  # A selector that the children are to apply.
         self._count_inside(self.given)
 
     def choose(
@@ -67,11 +69,12 @@ class Resolver:
         claim: Literal["nothing", "picks", "all"] = "nothing",
         held: Claim | None = None,
     ) -> Choice:
-        """`held` is this process's own claim, which is no obstacle and is kept where it fits."""
+        """`held` is this process's own claim, which is no obstacle."""
         selector = _request.read(value, self.live)
         if isinstance(value, Selection):
             self._count_inside(value)
             self._leases = value._leases or self._leases
+            self._split = value.changes.get("DEVSEL")
         choices = [plain for terms in selector.choices for plain in self._without_auto(terms)]
         choice: Choice | None
         if claim == "all" or any(term.by_load for terms in choices for term in terms):
@@ -79,8 +82,6 @@ class Resolver:
         else:
             choice = self._first_met(selector, choices, None)
         assert choice is not None
-        if held:
-            choice.claim = held.carry_over(choice.claim, choice.devices)
         return choice
 
     def selection(self, choice: Choice, *, hide: bool = True, key: str = "") -> Selection:
@@ -141,20 +142,34 @@ class Resolver:
         failures: Failures = []
         for terms in choices:
             try:
-                matches = [self.inventory.match(term) for term in terms]
-                refuse_repeats([device for match in matches for device in match.candidates])
-                met = picker.attempt(matches) if picker else ([m.verdict() for m in matches], None)
+                if choice := self._attempt(selector, terms, picker):
+                    return self._explained(choice, failures)
+                failures.append((terms, "too few devices are free"))
             except NoDeviceError as error:
                 failures.append((terms, str(error)))
-                continue
-            if met:
-                return self._filled(Choice(selector, matches, met[1]), met[0], failures)
-            failures.append((terms, "too few devices are free"))
         if picker and picker.unmet:
             return None
         raise self._no_device(selector, failures[:_MOST_EXPLAINED])
 
-    def _filled(self, choice: Choice, verdicts: list[Verdict], failures: Failures) -> Choice:
+    def _attempt(
+        self, selector: Selector, terms: list[Term], picker: Picker | None
+    ) -> Choice | None:
+        matches = [self.inventory.match(term, spares=not self.together) for term in terms]
+        refuse_repeats([device for match in matches for device in match.candidates])
+        met = picker.attempt(matches) if picker else ([match.verdict() for match in matches], None)
+        if met is None:
+            return None
+        choice = Choice(selector, matches, met[1])
+        self._take(choice, met[0])
+        try:
+            for name, own in by_backend(choice.devices if self.together else ()).items():
+                backends._get(name)._check_together(own)
+        except NoDeviceError:
+            choice.release(keep=picker.held if picker else None)
+            raise
+        return choice
+
+    def _take(self, choice: Choice, verdicts: list[Verdict]) -> None:
         for match, verdict in zip(choice.matches, verdicts, strict=True):
             taken = verdict.taken
             choice.reasons |= match.reasons | verdict.reasons
@@ -166,6 +181,8 @@ class Resolver:
             choice.devices += taken
         if not any(match.term.pick for match in choice.matches):
             choice.notes += self._wrapping(choice.matches[0].term, choice.devices, 1)
+
+    def _explained(self, choice: Choice, failures: Failures) -> Choice:
         choice.unmet = [f"{Selector([terms])}: {why}" for terms, why in failures]
         # Falling past a vendor is right, but not silently when its driver is to blame.
         faults = self.inventory.faults(meant_by([term for terms, _ in failures for term in terms]))
@@ -196,7 +213,7 @@ class Resolver:
     def _passed_on(self, choice: Choice) -> Changes:
         """A process that is no rank leaves the split to its children, who count inside it."""
         if self.rank or not any(match.term.pick == "rank" for match in choice.matches):
-            return {}
+            return {"DEVSEL": self._split} if self._split and not self.rank else {}
         terms = {}
         for match in choice.matches:
             term = Term(match.candidates[0].backend)
@@ -226,7 +243,6 @@ class Resolver:
             if written.get(name) is not None or value != self.live.get(name)
         }
         leases = [self._leases, *(choice.claim.leases() if choice.claim else ())]
-        earlier = Selection._recorded(self.live, even_if_stale=True)
         return Selection(
             devices,
             [backends._get(d.backend)._torch_name(d, visible[d.backend]) for d in devices],
@@ -234,7 +250,6 @@ class Resolver:
             variables,
             leases=",".join(filter(None, leases)),
             layer="" if extra is None else self.options.layer,
-            history=earlier._history if earlier else [],
         )
 
 

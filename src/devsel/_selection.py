@@ -32,7 +32,6 @@ class Selection:
         *,
         leases: str,
         layer: str,
-        history: list[str],
     ) -> None:
         self._devices = devices
         self._torch_names = torch_names
@@ -40,7 +39,6 @@ class Selection:
         self._variables = variables  # Every variable of every backend, changed or not.
         self._leases = leases
         self._layer = layer  # "" if nothing is hidden.
-        self._history = history  # The selectors of this process and its ancestors.
         self._key = ""  # The selector that made it.
         self._by_rank = False  # Whether another rank could get other devices from that.
         self._made_for = ""  # The rank that resolved it.
@@ -138,16 +136,26 @@ class Selection:
         }
 
     @classmethod
-    def _recorded(cls, env: Environment, *, even_if_stale: bool = False) -> Selection | None:
-        """The selection that `env` came from, if its variables are still as that left them."""
+    def _recorded(cls, env: Environment) -> Selection | None:
+        """The selection that `env` came from, if it still holds."""
         if not isinstance(fields := _record.unpack(env.get(_record.RECORD, "")), dict):
             return None
         selection = object.__new__(cls)
         vars(selection).update(fields, _devices=[_device(*pair) for pair in fields["_devices"]])
-        return selection if even_if_stale or selection._holds_in(env) else None
+        return selection if selection._holds_in(env) else None
 
     def _holds_in(self, env: Environment) -> bool:
-        return all(env.get(name) == value for name, value in self._variables.items())
+        """Programs set CUDA_DEVICE_ORDER and the like by habit, so it is the devices that count."""
+        moved = {name for name, value in self._variables.items() if env.get(name) != value}
+        if not moved or not self._layer:
+            return not moved
+        from devsel._variables import still_show
+
+        return still_show(self._devices, moved, env)
+
+    def _fits(self, rank: Rank | None) -> bool:
+        """Whether its selector would mean the same for this rank."""
+        return not self._by_rank or self._made_for == (rank.tag if rank else "")
 
     def _is_private_to(self, rank: Rank) -> bool:
         return self._private and self._made_for == rank.tag
@@ -159,10 +167,7 @@ class Selection:
 
     def _made_by(self, key: str, rank: Rank | None, *, by_rank: bool, private: bool) -> Selection:
         made_for = rank.tag if rank else ""
-        history = list(dict.fromkeys([*self._history, key]))[-64:]
-        made = self._with(
-            key=key, by_rank=by_rank, made_for=made_for, private=private, history=history
-        )
+        made = self._with(key=key, by_rank=by_rank, made_for=made_for, private=private)
         return made._as_seen_by(rank)
 
     def _as_seen_by(self, rank: Rank | None) -> Selection:

@@ -52,6 +52,7 @@ class Term:
         self.mem: int | None = None
         self.pick: str | None = None
         self.count: int | None = None
+        self.count_all = False
 
     def __str__(self) -> str:
         items = [spell(which) for which in self.which]
@@ -62,8 +63,8 @@ class Term:
             items.append(f"mem={self.mem // _UNITS[unit]}{unit.upper()}")
         if self.pick:
             items.append(self.pick)
-        if self.count:
-            items.append(f"count={self.count}")
+        if self.count or self.count_all:
+            items.append(f"count={self.count or 'all'}")
         return ":".join(part for part in (self.backend, self.type, ",".join(items)) if part)
 
     @property
@@ -221,9 +222,12 @@ def _setting(key: Span, value: Span, term: Term) -> None:
     if key.text not in readers:
         fix = _likely(key.text, tuple(readers)) or "Use name=, mem= or count=."
         raise key.error(f"unknown setting {quoted(key.text)}", fix)
-    if getattr(term, key.text) is not None:
+    if getattr(term, key.text) is not None or (key.text == "count" and term.count_all):
         raise key.error(f"{key.text}= is given twice", "Keep one.")
-    setattr(term, key.text, readers[key.text](value))
+    if key.text == "count" and value.text == "all":
+        term.count_all = True
+    else:
+        setattr(term, key.text, readers[key.text](value))
 
 
 def _name(span: Span) -> str:

@@ -36,12 +36,26 @@ def showing(devices: list[Device], inventory: Inventory, layer: str) -> Changes:
     return written
 
 
+def still_show(devices: list[Device], moved: set[str], env: Environment) -> bool:
+    """Whether `env` shows exactly `devices`, although the `moved` variables have changed."""
+    try:
+        return all(
+            backend._showing(env) == _keys(backend, devices)
+            for backend in involved(device.backend for device in devices)
+            if backend.name != "cpu"
+            and moved.intersection(backend.variables)
+            and backend.present(env)
+        )
+    except NoDeviceError:
+        return False
+
+
 def too_late(
     devices: list[Device], wanted: Changes, inventory: Inventory, env: Environment
 ) -> str | None:
     """Words for the first runtime of this process that has settled on something else."""
     for backend in involved(device.backend for device in devices):
-        keys = [device._site.key for device in devices if device.backend == backend.name]
+        keys = _keys(backend, devices)
         try:
             if inventory.is_present(backend.name) and (why := backend._too_late(keys, wanted, env)):
                 return why
@@ -49,3 +63,7 @@ def too_late(
             if keys:
                 raise
     return None
+
+
+def _keys(backend: Backend, devices: list[Device]) -> list[str]:
+    return [device._site.key for device in devices if device.backend == backend.name]

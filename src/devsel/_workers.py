@@ -25,6 +25,7 @@ class Deal:
     def __init__(self, selector: object, devices_per_worker: int = 1, **options: Any) -> None:
         require_positive(devices_per_worker=devices_per_worker)
         finder = _process.resolver(**options)
+        finder.together = False
         self.options = finder.options
         self._choice = finder.choose(selector, "picks")
         try:

@@ -145,9 +145,8 @@ class Host:
 
     def close(self):
         for process in self._started:
-            if process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # Its children may have outlived it.
+                os.killpg(process.pid, signal.SIGKILL)
             for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
                 with contextlib.suppress(BrokenPipeError):
                     pipe.close()

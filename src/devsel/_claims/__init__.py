@@ -60,7 +60,7 @@ class Ledger:
         found = {device: str(fault) for device, fault in self.faults.items()}
         open_ = []
         for device in devices:
-            if self._held.holds(self.target(device).key):
+            if self._held.covering(self.target(device).key):
                 continue
             if self.is_claimed(device):
                 found[device] = CLAIMED
@@ -109,8 +109,8 @@ class Ledger:
 
     def _take(self, device: Device, claim: Claim) -> bool:
         target = self.target(device)
-        if self._held.holds(target.key):
-            claim.locks[target.key] = self._held.locks[target.key]
+        if held := self._held.covering(target.key):
+            claim.locks |= held
             return True
         try:
             return claim.take(self.directory, target)

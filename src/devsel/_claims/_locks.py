@@ -52,6 +52,10 @@ class Claim:
     def holds(self, key: str) -> bool:
         return key in self.locks and self._pid == os.getpid()
 
+    def covering(self, key: str) -> dict[str, tuple[str, list[int]]]:
+        """The lock that is held on this key, or on its card."""
+        return {k: self.locks[k] for k in (key, key.partition("+")[0]) if self.holds(k)}
+
     def take(self, directory: Directory, target: Target) -> bool:
         descriptors: list[int] = []
         try:
@@ -69,10 +73,11 @@ class Claim:
             if target.key not in self.locks:
                 _close(descriptors)
 
-    def carry_over(self, claim: Claim | None, devices: list[Device]) -> Claim:
-        """`claim`, with those of these locks that are on `devices`."""
-        keys = [key for device in devices if self.holds(key := Target(device, 0).key)]
-        return Claim({key: self.locks[key] for key in keys} | (claim.locks if claim else {}))
+    def carry_over(self, claim: Claim | None, devices: list[Device] | None) -> Claim:
+        """`claim`, with those of these locks that cover `devices`, or with all of them."""
+        keys = self.locks if devices is None else [Target(device, 0).key for device in devices]
+        kept = {held: lock for key in keys for held, lock in self.covering(key).items()}
+        return Claim(kept | (claim.locks if claim else {}))
 
     def release(self, *, keep: Claim | None = None) -> None:
         for key, (_, descriptors) in self.locks.items():

@@ -19,7 +19,7 @@ examples:
   devsel run cuda:4-7,rank -- torchrun ...   give each rank its own card
   devsel each gpu -- dask worker ADDRESS     one copy per device
   devsel explain 'cuda:mem=20G,best'         see what a selector would do
-  eval "$(devsel env xpu:2)"                 select in this shell
+  v=$(devsel env xpu:2) && eval "$v"         select in this shell
   DEVSEL=rocm:0 python app.py                select for an unchanged script
 
 selectors:
@@ -42,6 +42,8 @@ def parse(words: list[str], command: list[str]) -> tuple[str, dict[str, Any]]:
         argcomplete.autocomplete(parser)
     if not words or (words[0].startswith("--") and words[0] not in ("--help", "--version")):
         words = ["list", *words]
+    if words[0] not in commands and "--" in words:
+        parser.error("to run a command, write: devsel run SELECTOR -- COMMAND")
     if words[0] in ("run", "each"):
         # argparse would take the selector after a bare --wait for its value.
         following = [*words[1:], ""]
@@ -54,14 +56,12 @@ def parse(words: list[str], command: list[str]) -> tuple[str, dict[str, Any]]:
     namespace, unknown = parser.parse_known_args(words)
     arguments = vars(namespace)
     name = arguments.pop("name")
-    if name in ("run", "each"):
-        if unknown or not command:
-            commands[name].error(
-                f"put the command after --, as in: devsel {name} gpu -- python app.py"
-            )
-        arguments["command"] = command
-    elif unknown:
+    if name in ("run", "each") and not command:
+        commands[name].error(f"put the command after --, as in: devsel {name} gpu -- python app.py")
+    if unknown:
         commands[name].error(f"unrecognized arguments: {' '.join(map(repr, unknown))}")
+    if command:
+        arguments["command"] = command
     return name, arguments
 
 
@@ -115,11 +115,11 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     _selector(explain)
     _layer(explain)
 
-    env = add("env", "print a selection's variables", 'eval "$(devsel env cuda:1)"')
+    env = add("env", "print a selection's variables", 'v=$(devsel env cuda:1) && eval "$v"')
     _selector(env)
     _layer(env)
     form = env.add_mutually_exclusive_group()
-    shells = ("sh", "fish", "powershell", "cmd", "dotenv")
+    shells = ("sh", "bash", "zsh", "fish", "powershell", "cmd", "dotenv")
     form.add_argument("--shell", choices=shells, help="the syntax (default: sh)")
     _json(form)
 

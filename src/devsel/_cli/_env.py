@@ -30,6 +30,13 @@ def run(selector: str, *, shell: str | None, as_json: bool, layer: str | None) -
         unwanted := [name for name, value in changes.items() if value is None]
     ):
         say(f"a dotenv file cannot remove a variable; see that {', '.join(unwanted)} is not set")
+    by_identity = (
+        m.term.name or any(isinstance(w, str) for w in m.term.which) for m in choice.matches
+    )
+    if shell in ("dotenv", "cmd") and any(by_identity):
+        say(
+            "these are today's numbers; to follow the device if they shift, start with `devsel run`"
+        )
     sys.stdout.buffer.write(f"{text}\n".encode(errors="surrogateescape"))
     return 0
 
@@ -82,7 +89,7 @@ def _refuse_any(characters: str, syntax: str, name: str, value: str) -> None:
 
 
 _SYNTAX: dict[str, Callable[[str, str | None], str]] = {
-    "sh": _sh,
+    **dict.fromkeys(("sh", "bash", "zsh"), _sh),
     "fish": _fish,
     "powershell": _powershell,
     "cmd": _cmd,

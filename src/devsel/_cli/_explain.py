@@ -52,7 +52,9 @@ def _verdicts(finder: Resolver, choice: Choice, selection: Selection) -> Table:
             and not any(device in m.candidates for m in choice.matches)
         ):
             continue
-        reason = choice.reasons.get(device, "another backend")
+        reason = choice.reasons.get(
+            device, "not in the choice that was met" if choice.unmet else "another backend"
+        )
         table.add_row(
             Text(str(device), "bold cyan" if taken else ""),
             Text(printable(device.name or "-")),

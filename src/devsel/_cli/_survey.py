@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from devsel import _holders, _picker, _process, _record, _request, backends
+from devsel import _holders, _picker, _process, _request, backends
 from devsel._device import Device, Load, changed, shown
 from devsel._errors import DevselError, NoDeviceError
 from devsel._inventory import Inventory, by_backend, meant_by
@@ -43,6 +43,7 @@ class Row:
 class Survey:
     rows: list[Row]
     problems: list[str]
+    masks: list[str]  # The inherited variables that the numbers count inside.
 
 
 def survey(selector: str | None, *, everything: bool) -> Survey:
@@ -60,7 +61,11 @@ def survey(selector: str | None, *, everything: bool) -> Survey:
         rows.sort(key=lambda row: row.device.backend == "cpu")
     problems = inventory.faults(names) + _measure(rows, inventory)
     _find_claims(rows, inventory)
-    return Survey(rows, problems)
+    working = (
+        backends._get(n) for n in names if n not in inventory.problems and inventory.is_present(n)
+    )
+    masks = [mask for backend in working for mask in backend._masks_in(inventory.env)]
+    return Survey(rows, problems, [] if everything else list(dict.fromkeys(masks)))
 
 
 def _matching(finder: Resolver, selector: str, *, whole: bool) -> list[Row]:
@@ -101,8 +106,7 @@ def _measure(rows: list[Row], inventory: Inventory) -> list[str]:
 
 def _find_claims(rows: list[Row], inventory: Inventory) -> None:
     try:
-        leases = inventory.env.get(_record.LEASES, "")
-        ledger = _picker.open_ledger(inventory.env, leases, None, create=False)
+        ledger = _picker.open_ledger(inventory.env, "", None, create=False)
     except DevselError:  # Then there are no claims to see.
         return
     try:

@@ -64,6 +64,8 @@ def draw(survey: Survey, out: Console) -> RenderableType:
     notes = [Text(f"problem: {printable(problem)}", "red") for problem in survey.problems]
     if masks and not roomy:
         notes += _hidden_notes(survey, masks)
+    if survey.masks and out.is_terminal:
+        notes.append(Text(f"Numbers count inside {', '.join(survey.masks)}; see --all.", "dim"))
     return Group(table if survey.rows else Text("No devices."), *notes)
 
 

@@ -62,6 +62,9 @@ class Backend:
         own = [device for device in chosen if device.backend == self.name]
         return self.select(own, env, layer) if own else self.hide(env)
 
+    def _check_together(self, devices: Sequence[Device]) -> None:
+        """Raise `NoDeviceError` if one process cannot have all of these."""
+
     def _ordered(self, devices: Sequence[Device], env: Environment) -> list[Device]:
         """The order that `devices` will have once selected."""
         return list(devices)

@@ -38,6 +38,9 @@ class Cpu(Backend):
             return "JAX has already been imported for the CPU alone"
         return None
 
+    def _masks_in(self, env: Environment) -> list[str]:
+        return []
+
     def _torch_name(self, device: Device, visible: Sequence[Device]) -> str | None:
         return "cpu"
 

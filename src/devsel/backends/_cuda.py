@@ -8,7 +8,7 @@ import sys
 from devsel import _system
 from devsel._device import Device, Site, changed
 from devsel._errors import NoDeviceError
-from devsel._text import is_number, listed
+from devsel._text import is_number, listed, quoted
 from devsel.backends._base import Backend
 
 TYPE_CHECKING = False
@@ -45,13 +45,7 @@ class Cuda(Backend):
         return _inside_mask(cards, env) if MASK in env else _without_mask(cards, env)
 
     def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
-        groups = [device._site.group for device in devices if device._site.group]
-        if len(set(groups)) < len(groups):
-            raise NoDeviceError(
-                f"CUDA cannot show {listed(devices)} to one process. It shows one compute instance "
-                f"of each MIG instance, and before driver {_SEVERAL_INSTANCES} nothing beside it. "
-                f"Choose one, such as {devices[0]}, or start a process for each with `devsel each`."
-            )
+        self._check_together(devices)
         entries = [device._site.entry for device in devices]
         if not all(entry.isdigit() for entry in entries):  # A list holds one kind of entry.
             entries = [str(device.uuid) for device in devices]
@@ -77,6 +71,15 @@ class Cuda(Backend):
         from devsel.backends import _nvml_load
 
         return _nvml_load.loads(devices, env)
+
+    def _check_together(self, devices: Sequence[Device]) -> None:
+        groups = [device._site.group for device in devices if device._site.group]
+        if len(set(groups)) < len(groups):
+            raise NoDeviceError(
+                f"CUDA cannot show {listed(devices)} to one process. It shows one compute instance "
+                f"of each MIG instance, and before driver {_SEVERAL_INSTANCES} nothing beside it. "
+                f"Choose one, such as {devices[0]}, or start a process for each with `devsel each`"
+            )
 
     def _too_late(self, keys: list[str], wanted: Changes, env: Environment) -> str | None:
         why = super()._too_late(keys, wanted, env)
@@ -120,7 +123,16 @@ class Cuda(Backend):
         from devsel.backends import _masks
 
         everything = self.devices(changed(env, {MASK: None}))
-        return _masks.misreading(MASK, env, len(self.devices(env)), len(everything))
+        inside = self.devices(env)
+        if misread := _masks.misreading(MASK, env, len(inside), len(everything)):
+            return misread
+        in_pci_order = self.devices(changed(env, {ORDER: "PCI_BUS_ID"}))
+        if inside == in_pci_order:
+            return []
+        numbers = listed(device.index for d in inside for device in everything if device == d)
+        finding = f"{MASK}={quoted(env[MASK])} counts from the fastest card, and "
+        finding += f"means nvidia-smi's {numbers}"
+        return [(finding, f"Set {ORDER}=PCI_BUS_ID, or unset the mask and use DEVSEL.")]
 
     def _prove(self, device: Device, env: Environment) -> tuple[bool | None, str]:
         rows = _ask_libcuda(changed(env, self.select([device], env, "runtime")))

@@ -39,6 +39,8 @@ def devices(env: Environment) -> list[Device]:
     found: list[Device] = []
     parts: dict[str, int] = {}
     visible = _sycl_filter.visible("level_zero", roots(env), env)
+    # Beside a card that has tiles, N.M must stay a part of device N, so cards are not counted.
+    by_card = not any(tile is None and root["tiles"] for _, tile, root in visible)
     for index, (number, tile, root) in enumerate(visible):
         row = root if tile is None else root["tiles"][tile]
         site = Site(
@@ -49,7 +51,8 @@ def devices(env: Environment) -> list[Device]:
         if row.get("lost"):
             site.role, site.note = "lost", "it does not answer"
         elif row["part"]:  # A tile that stands as a device, as all do in the FLAT hierarchy.
-            site.place, site.note = (card, parts[row["card"]]), f"tile {card}.{parts[row['card']]}"
+            site.place = (card, parts[row["card"]]) if by_card else (index, 0)
+            site.note = "tile {}.{}".format(*site.place)
             parts[row["card"]] += 1
         elif row["tiles"]:
             site.note = f"{len(row['tiles'])} tiles"

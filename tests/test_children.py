@@ -1,0 +1,113 @@
+"""What a child process makes of its parent's selection."""
+
+import pytest
+
+from rig.machines import CUDA
+from support import cards, run
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
+def test_multiprocessing_may_import_the_calls_again(on, method):
+    result = run(
+        on("nvidia"),
+        f"""
+        import multiprocessing
+        devsel.use("cuda:4-7")
+        devsel.use("cuda:3,1")
+        if __name__ == "__main__":
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                witness.report(pool.apply(witness.seen))
+    """,
+    )
+    assert result.value == cards(3, 1)
+
+
+def test_a_reimport_keeps_the_mask_that_the_child_was_given(on):
+    result = run(
+        on("nvidia"),
+        """
+        import multiprocessing
+        selection = devsel.use("cuda:2,3")
+        def look():
+            return witness.seen(), witness.identify(selection.device)
+        if __name__ == "__main__":
+            os.environ["CUDA_VISIBLE_DEVICES"] = "3"
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                witness.report(pool.apply(look))
+    """,
+    )
+    assert result.value == [cards(3), CUDA[3]]
+
+
+@pytest.mark.parametrize(
+    ("calls", "seen", "own"),
+    [
+        (
+            "devsel.use('cuda:2,3'); witness.seen(); last = devsel.use('cuda:3', hide=False)",
+            (2, 3),
+            3,
+        ),
+        ("devsel.use('cuda:1', hide=False); last = devsel.use('cuda:2')", (2,), 2),
+        ("last = devsel.use(devsel.devices('cuda')[1:3])", (1, 2), 1),
+    ],
+    ids=["unhidden last", "unhidden first", "computed"],
+)
+def test_a_reimport_changes_nothing_whatever_the_calls_were(on, calls, seen, own):
+    result = run(
+        on("nvidia"),
+        f"""
+        import multiprocessing
+        {calls}
+        def look():
+            return witness.seen(), witness.identify(last.device)
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                witness.report(pool.apply(look))
+    """,
+    )
+    assert result.value == [cards(*seen), CUDA[own]]
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize(("outer", "inner"), [("4-7", "0"), ("4-7,free,count=2", "free")])
+def test_a_worker_counts_inside_its_parents_selection(on, method, outer, inner):
+    result = run(
+        on("nvidia-idle"),
+        f"""
+        import multiprocessing
+        def work():
+            devsel.use({inner!r})
+            return witness.seen()
+        if __name__ == "__main__":
+            devsel.use({outer!r})
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                witness.report(pool.apply(work))
+    """,
+    )
+    assert result.value == cards(4)
+
+
+@pytest.mark.parametrize("argument", ["'cuda:free'", ""])
+def test_a_child_hides_what_its_parent_left_visible(on, argument):
+    result = run(
+        on("nvidia"),
+        f"""
+        import subprocess
+        devsel.use("cuda:free", hide=False)
+        child = "import devsel, witness; devsel.use({argument}); witness.report()"
+        subprocess.run([sys.executable, "-c", child], check=True)
+    """,
+    )
+    assert result.value == cards(5)
+
+
+def test_a_fork_server_that_would_miss_the_selection_draws_a_warning(on):
+    result = run(
+        on("nvidia"),
+        """
+        from multiprocessing import forkserver
+        forkserver.ensure_running()
+        devsel.use("cuda:1")
+    """,
+    )
+    assert "app.py:5: RuntimeWarning: devsel: multiprocessing's fork server" in result.stderr
