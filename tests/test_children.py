@@ -1,7 +1,10 @@
 """What a child process makes of its parent's selection."""
 
+import sys
+
 import pytest
 
+from rig import supplies
 from rig.machines import CUDA
 from support import cards, run
 
@@ -111,3 +114,12 @@ def test_a_fork_server_that_would_miss_the_selection_draws_a_warning(on):
     """,
     )
     assert "app.py:5: RuntimeWarning: devsel: multiprocessing's fork server" in result.stderr
+
+
+def test_a_record_from_another_machine_names_no_device_here(on):
+    supplies.require_namespaces()
+    host = on("nvidia")
+    script = host.script("import devsel, witness; witness.report(str(devsel.current()))")
+    job = f"{sys.executable} {script}"
+    moved = f"{job}; unshare --map-root-user --uts sh -c 'hostname another-node; {job}'"
+    assert host.devsel("run", "cuda:1", "--", "sh", "-c", moved).values == ["cuda:1", "None"]

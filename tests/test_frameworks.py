@@ -1,5 +1,6 @@
 """Handing a selection over to torch, dpctl and JAX, and taking their devices as selectors."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -171,6 +172,34 @@ def test_intel_needs_no_dpctl(on):
         "env", "xpu:3-5,best", "--json", env={"PYTHONPATH": host.folder / "blocked"}
     ).json
     assert host.witness(env=changes) == {"xpu": ["card3"]}
+
+
+def test_intel_is_listed_through_dpctl_where_only_that_finds_the_loader(on):
+    host = on("intel")
+    private = host.folder / "private"
+    private.mkdir()
+    for adapter in Path(sys.prefix, "lib").glob("lib*.so*"):
+        if adapter.name.startswith("libur_adapter_level_zero"):
+            shutil.copy(adapter, private)  # It looks for the loader beside its own file.
+        else:
+            (private / adapter.name).symlink_to(adapter)
+    (private / "libze_loader.so.1").symlink_to(supplies.level_zero_loader() / "libze_loader.so.1")
+    (host.folder / "libstdc++.so.6").symlink_to(supplies.level_zero_loader() / "libstdc++.so.6")
+    env = {
+        "LD_LIBRARY_PATH": f"{supplies.intel()}:{host.folder}",
+        "UR_ADAPTERS_SEARCH_PATH": private,
+    }
+    load = "import ctypes; ctypes.CDLL('libze_loader.so.1')"
+    if host.run(sys.executable, "-c", load, env=env, status=None).returncode == 0:
+        pytest.skip("needs a machine without a Level Zero loader of its own")
+    result = host.python(
+        """
+        import dpctl, devsel, witness
+        witness.report([devsel.use("xpu:3").device.pci, [d.name for d in dpctl.get_devices()]])
+    """,
+        env=env,
+    )
+    assert result.value == ["0000:1e:00.0", ["card3"]]
 
 
 def test_torch_has_no_name_for_an_integrated_gpu_beside_a_discrete_one(on):

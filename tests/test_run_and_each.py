@@ -63,6 +63,13 @@ def test_a_bare_wait_does_not_swallow_the_selector(on, words):
     }
 
 
+@pytest.mark.parametrize("options", [[], ["--wait"]], ids=str)
+def test_run_does_not_pay_for_rich(on, options):
+    env = {"PYTHONPROFILEIMPORTTIME": "1"}
+    imports = on("nvidia").devsel("run", "cuda:1", *options, "--", "true", env=env).stderr.split()
+    assert ("devsel._resolver" in imports, "rich" in imports) == (True, False)
+
+
 def test_a_stray_argument_is_named(on):
     assert "'--wiat'" in on("none").devsel("run", "cpu", "--wiat", "--", "true", status=2).stderr
 

@@ -1,12 +1,14 @@
 """Plain values in an environment variable, for this process's children or its next life.
 
 The encoding is private and lasts only as long as the processes. A value that cannot be read,
-such as another release's, counts as none.
+such as another release's, counts as none. So does one that srun or ssh carried to another machine.
 """
 
 from __future__ import annotations
 
 import marshal
+import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,15 +18,17 @@ RECORD = "_DEVSEL_RECORD"  # The selection in force.
 LEASES = "_DEVSEL_LEASES"  # The claims of this process and its ancestors.
 CALLS = "_DEVSEL_CALLS"  # Where this process and its ancestors called use().
 RESPAWN = "_DEVSEL_RESPAWN"  # What a process hands to itself across `exec`.
-_VERSION = "1:"
+_STAMP = f"1:{os.uname().nodename if sys.platform != 'win32' else ''}:"
 
 
 def pack(value: Any) -> str:
-    return _VERSION + marshal.dumps(value, 4).hex()  # `json` costs as much as starting Python.
+    return _STAMP + marshal.dumps(value, 4).hex()  # `json` costs as much as starting Python.
 
 
 def unpack(text: str) -> Any:
+    if not text.startswith(_STAMP):
+        return None
     try:
-        return marshal.loads(bytes.fromhex(text[2:])) if text.startswith(_VERSION) else None
+        return marshal.loads(bytes.fromhex(text.removeprefix(_STAMP)))
     except (EOFError, TypeError, ValueError):
         return None

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 MASK = "ZE_AFFINITY_MASK"
 _WINDOWS = sys.platform == "win32"
-_LIBRARIES = ("ze_loader.dll",) if _WINDOWS else ("libze_loader.so.1", "libze_intel_gpu.so.1")
+_LIBRARY = "ze_loader.dll" if _WINDOWS else "libze_intel_gpu.so.1"
 _STARTED = ("ur_adapter_level_zero", "pi_level_zero", "ze_intel_gpu")
 
 
@@ -36,7 +36,7 @@ class Xpu(Backend):
     )
 
     def present(self, env: Environment) -> bool:
-        if "ZE_ENABLE_ALT_DRIVERS" in env or _system.has_library(env, *_LIBRARIES):
+        if "ZE_ENABLE_ALT_DRIVERS" in env or _system.has_library(env, _LIBRARY):
             return True
         nodes = (name for name in _system.entries("/sys/class/drm") if name.startswith("renderD"))
         return any(
