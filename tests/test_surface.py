@@ -84,7 +84,7 @@ def test_names():
 def test_modules():
     folder = Path(devsel.__file__).parent
     modules = {
-        package: public(module.name for module in pkgutil.iter_modules([folder / package]))
+        package: public(module.name for module in pkgutil.iter_modules([str(folder / package)]))
         for package in ("", "backends", "integrations")
     }
     assert modules == {"": ["backends", "integrations"], "backends": [], "integrations": ["dask"]}

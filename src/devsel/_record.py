@@ -18,7 +18,11 @@ RECORD = "_DEVSEL_RECORD"  # The selection in force.
 LEASES = "_DEVSEL_LEASES"  # The claims of this process and its ancestors.
 CALLS = "_DEVSEL_CALLS"  # Where this process and its ancestors called use().
 RESPAWN = "_DEVSEL_RESPAWN"  # What a process hands to itself across `exec`.
-_STAMP = f"1:{os.uname().nodename if sys.platform != 'win32' else ''}:"
+if sys.platform == "win32":
+    _MACHINE = os.environ.get("COMPUTERNAME", "")
+else:
+    _MACHINE = os.uname().nodename
+_STAMP = f"1:{_MACHINE}:"  # Raise the number with any change to the fields of a Selection or Site.
 
 
 def pack(value: Any) -> str:

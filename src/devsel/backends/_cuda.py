@@ -94,8 +94,8 @@ class Cuda(Backend):
     def _inherited_a_start(self) -> bool:
         if self._started_before_fork and _driver_status() == _NOT_INITIALIZED:
             return True
-        torch = sys.modules.get("torch")
-        return hasattr(torch, "cuda") and _system.is_forked() and torch.cuda._is_in_bad_fork()  # type: ignore[union-attr]
+        # If devsel was imported only after the fork, torch may still know.
+        return bool(getattr(sys.modules.get("torch.cuda"), "_is_in_bad_fork", bool)())
 
     def _showing(self, env: Environment) -> list[str]:
         if MASK not in env and not _numbers_are_plain(cards := _cards(env), env):
