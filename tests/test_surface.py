@@ -74,6 +74,7 @@ def public(names):
 
 
 def test_names():
+    assert public(dir(devsel)) == sorted(devsel.__all__)
     assert set(devsel.__all__) == {name.split(".")[0] for name in [*SIGNATURES, *MEMBERS, *ERRORS]}
     assert {name: " ".join(public(dir(getattr(devsel, name)))) for name in MEMBERS} == MEMBERS
     assert {name: list(getattr(devsel, name).__bases__) for name in ERRORS} == ERRORS

@@ -52,6 +52,9 @@ else:
 
         return DevicePoolExecutor
 
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
 
 # Last, because a third-party backend that DEVSEL names imports the names above.
 _startup.start()
