@@ -110,6 +110,18 @@ def test_refusals(on, code, words):
     assert words in message
 
 
+def test_a_thread_that_is_inside_devsel_counts_too(on):
+    code = """
+import threading
+threading.Thread(target=lambda: [devsel.devices("cuda") for _ in range(10**9)], daemon=True).start()
+for _ in range(20):
+    select()
+os._exit(0)
+"""
+    messages = on("nvidia").python(REFUSED + code).values
+    assert ["other threads" in message for message in messages] == [True] * 20
+
+
 def test_respawn_true_waives_threads_children_and_stdin(on):
     code = """
 import subprocess, threading, time

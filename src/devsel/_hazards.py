@@ -72,8 +72,8 @@ def _certain() -> Iterator[Hazard]:
 
 def _possible() -> Iterator[Hazard]:
     # A thread of devsel's own may still be leaving a driver, or be stuck in one.
-    modules = (frame.f_globals.get("__name__", "") for frame in sys._current_frames().values())
-    if any(module != __name__ and not module.startswith("devsel.backends.") for module in modules):
+    threads = [stack[-1].f_globals.get("__name__") for stack in _stacks()]
+    if len(threads) - threads.count("devsel.backends._ask") > 1:
         yield "a restart would end its other threads", _WAIVE
     if _has_children():
         yield "a restart would start its child processes twice", _WAIVE
@@ -81,12 +81,17 @@ def _possible() -> Iterator[Hazard]:
         yield "it has read from stdin, and a restart could not read that again", _WAIVE
 
 
-def _frames() -> Iterator[types.FrameType]:
-    for innermost in sys._current_frames().values():
-        frame: types.FrameType | None = innermost
-        while frame:
-            yield frame
-            frame = frame.f_back
+def _stacks() -> list[list[types.FrameType]]:
+    """Each thread's frames, innermost first."""
+    stacks = [[frame] for frame in sys._current_frames().values()]
+    for stack in stacks:
+        while caller := stack[-1].f_back:
+            stack.append(caller)
+    return stacks
+
+
+def _frames() -> list[types.FrameType]:
+    return [frame for stack in _stacks() for frame in stack]
 
 
 def _is_worker() -> bool:

@@ -45,6 +45,7 @@ def _is_framework_device(value: object) -> bool:
 
 
 def _name(framework_device: object) -> str:
+    """dpctl's `repr` has the object's address, and nothing that tells like cards apart."""
     text = repr(framework_device)
     return text.partition(" at 0x")[0] + str(hash(framework_device)) if " at 0x" in text else text
 
