@@ -147,7 +147,7 @@ def _compile(source, target, *flags):
     if shutil.which("cc") is None:
         raise Unavailable("needs a C compiler, such as gcc")
     target.parent.mkdir(parents=True, exist_ok=True)
-    subprocess.run(["cc", "-O1", source, "-o", target, *flags], check=True)
+    subprocess.run(["cc", "-O1", "-pthread", source, "-o", target, *flags], check=True)
 
 
 def _run(*command, **options):

@@ -98,6 +98,7 @@ static int start(void) {
 
 /* The variables are read once, and a child forked afterwards can never use the driver. */
 API int cuInit(unsigned flags) {
+    TAKE_TURN;
     if (!started_by) {
         started_by = getpid();
         start_status = start();

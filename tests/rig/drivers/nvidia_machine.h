@@ -5,6 +5,7 @@
  * GPUs are in PCI order, which is NVML's. */
 #pragma once
 #define _GNU_SOURCE
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -37,6 +38,13 @@ static struct {
     unsigned device_count, card_count;
     unsigned release, nvml_error, cuda_error, nvml_ms, cuda_ms, cuda_crashes;
 } machine;
+
+/* The real libraries may be called from any thread. TAKE_TURN locks until its block ends. */
+static pthread_mutex_t turn = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static void end_turn(int *unused) { pthread_mutex_unlock(&turn); }
+static void forget_turn(void) { turn = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP; }
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_turn); }
+#define TAKE_TURN int taken __attribute__((cleanup(end_turn))) = pthread_mutex_lock(&turn)
 
 static const char *value_of(const char *line, const char *key) {
     char pattern[40];

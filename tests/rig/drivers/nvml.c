@@ -19,7 +19,9 @@ typedef struct {
 
 static unsigned users;
 
-#define REQUIRE_STARTED if (!users) return UNINITIALIZED
+#define REQUIRE_STARTED \
+    TAKE_TURN; \
+    if (!users) return UNINITIALIZED
 #define REQUIRE_DEVICE \
     REQUIRE_STARTED; \
     if (!device) return INVALID_ARGUMENT; \
@@ -42,6 +44,7 @@ static void follow_changes(void) {
 /* The library */
 
 API int nvmlInitWithFlags(unsigned flags) {
+    TAKE_TURN;
     if (!users) {
         if (!read_machine()) return DRIVER_NOT_LOADED;
         if (machine.nvml_ms) usleep(1000 * machine.nvml_ms);
