@@ -83,8 +83,8 @@ class Terminal:
     def text(self):
         return self._octets.decode(errors="replace")
 
-    def read_until(self, wanted):
-        while wanted not in self.text:
+    def read_until(self, wanted, times=1):
+        while self.text.count(wanted) < times:
             assert self._read(), self.text
         return self.text
 

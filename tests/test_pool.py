@@ -11,7 +11,7 @@ from rig.machines import CUDA
 from support import Terminal, eventually, is_alive
 
 HEAD = """
-        import os, pathlib, sys, time, devsel, witness
+        import contextlib, os, pathlib, sys, time, devsel, witness
 
         def meet(count):
             "Return only once `count` workers are here, so that each takes one task."
@@ -104,7 +104,8 @@ def test_a_death_fails_one_task_and_the_worker_is_replaced_in_place(on):
             tasks = [pool.submit(*call) for call in ([os._exit, 7], [look], [os.abort], [look])]
             witness.report([repr(task.exception() or task.result()) for task in tasks])
             os.kill(pid := pool.submit(os.getpid).result(), 9)
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+            with contextlib.suppress(ChildProcessError):  # The pool may have seen it first.
+                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
             witness.report(pool.submit(look).result())
     """,
     )

@@ -1,6 +1,7 @@
 """Waiting for a device, in order."""
 
 import os
+import re
 import signal
 import sys
 from dataclasses import replace
@@ -67,11 +68,12 @@ def test_a_terminal_shows_one_live_line_and_ctrl_c_leaves_cleanly(on, by):
     terminal = Terminal(
         host, *launch, *command, env={} if launch else WAIT | {"DEVSEL": "cuda:0,free"}
     )
-    terminal.read_until("devsel: waiting 0:01 for 'cuda:0,free'; held by ")
+    terminal.read_until(" for 'cuda:0,free'; held by ", times=2)
     terminal.process.send_signal(signal.SIGINT)
     text = terminal.read_all()
     assert (terminal.process.returncode, waiters(host)) == (130, [])
     assert f"pid {holder.pid}" in text
+    assert len(set(re.findall(r"devsel: waiting \d+:\d\d", text))) > 1
     assert "\n" not in text
     assert text.endswith("\r\x1b[K")
 

@@ -111,10 +111,9 @@ class Host:
 
     def run(self, *command, status=0, input=None, **options):
         """The finished process, which must have ended with `status` unless that is None."""
-        process = self.start(
-            *command, **options | ({} if input is None else {"stdin": subprocess.PIPE})
-        )
-        stdout, stderr = process.communicate(input, timeout=PATIENCE)
+        with _pipe_holding(input) as stdin:
+            process = self.start(*command, **{"stdin": stdin, **options})
+        stdout, stderr = process.communicate(timeout=PATIENCE)
         self._started.remove(process)
         assert status in (None, process.returncode), f"{process.returncode}\n{stdout}\n{stderr}"
         return Result(command, process.returncode, stdout, stderr)
@@ -155,6 +154,19 @@ class Host:
 
     def _prepend(self, variable, folder):
         self.env[variable] = os.pathsep.join(filter(None, (str(folder), self.env.get(variable))))
+
+
+@contextlib.contextmanager
+def _pipe_holding(text):
+    """It is filled and ended first, so that what a program finds there never hangs on timing."""
+    if text is None:
+        yield subprocess.DEVNULL
+        return
+    reader, writer = os.pipe()
+    with open(writer, "w") as pipe:
+        pipe.write(text)
+    with open(reader) as pipe:
+        yield pipe
 
 
 class Result(subprocess.CompletedProcess):
