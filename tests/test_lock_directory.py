@@ -58,11 +58,15 @@ def test_a_cleaner_frees_no_card_and_loses_no_waiter(on):
     assert next_value(waiter) == {"cuda": CUDA[:1]}
 
 
-def test_a_waiter_follows_a_directory_that_was_removed(on):
+@pytest.mark.parametrize("removed", [True, False], ids=["removed", "moved aside"])
+def test_a_waiter_follows_a_directory_that_has_gone(on, removed):
     host = on("nvidia")
     waiter = waiting(host, "cuda:0,free")
+    (ticket,) = waiters(host)
     host.locks.rename(host.folder / "old")
-    shutil.rmtree(host.folder / "old", ignore_errors=True)
+    if removed:
+        shutil.rmtree(host.folder / "old", ignore_errors=True)
+    eventually(ticket.exists)
     host.set_nvidia(Machine(IDLE))
     assert next_value(waiter) == {"cuda": CUDA[:1]}
     assert not is_free(host, "cuda:0,free")

@@ -201,25 +201,6 @@ def test_a_device_outside_the_allocation_is_refused_by_identity(on):
     assert "the device at 0000:10:00.0 is not in the allocation" in result.stderr
 
 
-def test_threads_never_see_half_a_selection(on):
-    result = run(
-        on("nvidia"),
-        """
-        from concurrent.futures import ThreadPoolExecutor
-        sys.setswitchinterval(1e-5)
-        def select(n):
-            chosen = devsel.use(f"cuda:{n % 8}" if n % 3 else "cpu")
-            is_right = chosen.device.index == (n % 8 if n % 3 else 0)
-            return is_right and len(devsel.devices("cuda")) == 8
-        with ThreadPoolExecutor(8) as pool:
-            assert all(pool.map(select, range(200)))
-        witness.report([witness.seen(), str(devsel.current())])
-    """,
-    )
-    seen, in_force = result.value
-    assert seen == ({} if in_force == "cpu" else cards(int(in_force[5:])))
-
-
 @pytest.mark.parametrize(("mask", "name"), [(None, "cuda:2"), ("2,0,1", "cuda:0")])
 def test_without_hiding_the_name_is_in_cudas_own_order(on, mask, name):
     result = run(
@@ -312,7 +293,8 @@ def test_an_error_says_what_was_asked_what_exists_and_what_to_do(
 )
 def test_a_bad_driver_is_an_error_and_costs_only_itself(on, machine, message):
     host = on(replace(machine, amd=MACHINES["amd"].amd))
-    env = {"CUDA_VISIBLE_DEVICES": "0", "HIP_VISIBLE_DEVICES": "3", "DEVSEL_PROBE_TIMEOUT": "1"}
+    env = {"CUDA_VISIBLE_DEVICES": "0", "HIP_VISIBLE_DEVICES": "3"}
+    env["DEVSEL_PROBE_TIMEOUT"] = 1 if "within 1 s" in message else None
     broken = "cuda" if machine.nvidia else "xpu"
     assert message in host.devsel("run", broken, "--", "true", env=env, status=69).stderr
     result = host.python(

@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from devsel import _record, _report
+from devsel import _record, _report, _system
 from devsel._errors import TooLateError
 from devsel._options import Options
 from devsel._ranks import local_rank, too_few
@@ -38,9 +38,8 @@ class _State:
         self.lifelong_claim: Claim | None = None  # DEVSEL's.
         self.calls: list[str] = []  # Where use() was called.
         self.respawned = False
-        # Two locks, so that a use() that waits for a device does not hold up those who only look.
+        # A use() may hold it for as long as it waits, so those who only look never take it.
         self.selecting = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
-        self.writing = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
 
 
 _state = _State()
@@ -52,19 +51,23 @@ def resolver(**options: Any) -> Resolver:
     """One that counts from where this process's first use() did."""
     from devsel._resolver import Resolver
 
-    with _state.writing:
+    with _system.indivisible:
         env, origin = os.environ.copy(), dict(_state.origin)
     return Resolver(env, Options(env, **options), origin)
 
 
 def current() -> Selection | None:
-    with _state.writing:
+    with _system.indivisible:
         env, own = os.environ.copy(), _state.selection
-        selection = own if own and own._holds_in(env) else Selection._recorded(env)
-        if selection is None:
-            return None
-        rank = local_rank(env)
-        seen = _state.selection = selection._as_seen_by(rank)
+    selection = own if own and own._holds_in(env) else Selection._recorded(env)
+    if selection is None:
+        return None
+    rank = local_rank(env)
+    seen = selection._as_seen_by(rank)
+    with _system.indivisible:
+        if _state.selection is not own:  # Another thread has selected meanwhile.
+            return seen
+        _state.selection = seen
         if rank is None or seen is selection:
             return seen
         # A launcher's selection has reached one of its ranks, which reports so once.
@@ -123,7 +126,7 @@ def resume() -> None:
 
 
 def write(changes: Changes) -> None:
-    with _state.writing:
+    with _system.indivisible:
         for name, value in changes.items():
             if value is None:
                 os.environ.pop(name, None)
@@ -192,7 +195,7 @@ def _apply(
     except BaseException:
         choice.release(keep=_state.claim)
         raise
-    with _state.writing:
+    with _system.indivisible:
         write(changes)
         if _state.claim:
             _state.claim.release(keep=choice.claim)

@@ -103,7 +103,7 @@ class Resolver:
     def settle(self, changes: Changes) -> None:
         """Note that each runtime of this process shows, or will show, what `changes` make."""
         env = changed(self.live, changes)
-        for backend in backends._backends.values():
+        for backend in list(backends._backends.values()):  # Another thread may be adding one.
             backend._settled = env
 
     def _count_inside(self, selection: Selection | None) -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-
-from devsel import _record
+from devsel import _record, _system
 from devsel._device import Device, Site, changed
 from devsel._errors import NoDeviceError
 from devsel._text import listed, printable
@@ -73,31 +71,31 @@ class Selection:
 
     def environ(self) -> dict[str, str]:
         """A whole environment that puts a child process on these devices."""
-        return changed(os.environ.copy(), self._environment())
+        return changed(_system.environment(), self._environment())
 
     def to_torch(self) -> Any:
         """`device` as a `torch.device`, made torch's current one."""
         from devsel._frameworks import to_torch
 
-        return to_torch(self.device, os.environ.copy())
+        return to_torch(self.device, _system.environment())
 
     def to_dpctl(self) -> Any:
         """`device` as a `dpctl.SyclDevice`."""
         from devsel._frameworks import to_dpctl
 
-        return to_dpctl(self.device, os.environ.copy())
+        return to_dpctl(self.device, _system.environment())
 
     def to_jax(self) -> Any:
         """`device` as a `jax.Device`."""
         from devsel._frameworks import to_jax
 
-        return to_jax(self.device, os.environ.copy())
+        return to_jax(self.device, _system.environment())
 
     def memory(self) -> Memory:
         """The memory of `device` in bytes: the driver's figures, and torch's for this process."""
         from devsel._memory import measure
 
-        return measure(self.device, os.environ.copy())
+        return measure(self.device, _system.environment())
 
     def __str__(self) -> str:
         return listed(self._devices)

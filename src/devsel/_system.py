@@ -1,7 +1,8 @@
-"""What the operating system shows in its files, any of which may be missing or closed to us."""
+"""What the operating system shows us. Any of its files may be missing or closed to us."""
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 
@@ -13,6 +14,21 @@ if TYPE_CHECKING:
 
 _MULTIARCH = getattr(sys.implementation, "_multiarch", "")
 _LIBRARY_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", f"/usr/lib/{_MULTIARCH}")
+
+#: Held for a few quick steps that neither another thread nor a forked child may see half done.
+indivisible = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=indivisible.acquire,
+        after_in_parent=indivisible.release,
+        after_in_child=indivisible.release,
+    )
+
+
+def environment() -> dict[str, str]:
+    """A copy of `os.environ`, never with half a selection in it."""
+    with indivisible:
+        return os.environ.copy()
 
 
 def read(path: str) -> str:

@@ -41,9 +41,7 @@ class Ledger:
 
     def target(self, device: Device) -> Target:
         if device not in self._targets:
-            key = Target(device, 0).key
-            depth = max(self._depths.get(name, 0) for name in (key, key.partition("+")[0]))
-            self._targets[device] = Target(device, depth)
+            self._targets[device] = Target(device, self._depths)
         return self._targets[device]
 
     def is_claimed(self, device: Device) -> bool:
@@ -60,7 +58,7 @@ class Ledger:
         found = {device: str(fault) for device, fault in self.faults.items()}
         open_ = []
         for device in devices:
-            if self._held.covering(self.target(device).key):
+            if self._held.covering(device):
                 continue
             if self.is_claimed(device):
                 found[device] = CLAIMED
@@ -108,12 +106,11 @@ class Ledger:
             self._gate = None
 
     def _take(self, device: Device, claim: Claim) -> bool:
-        target = self.target(device)
-        if held := self._held.covering(target.key):
+        if held := self._held.covering(device):
             claim.locks |= held
             return True
         try:
-            return claim.take(self.directory, target)
+            return claim.take(self.directory, self.target(device))
         except _directory.UnusableError as fault:
             self.faults[device] = fault
             return False

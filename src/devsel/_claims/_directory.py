@@ -8,6 +8,7 @@ import stat
 import sys
 import time
 
+from devsel import _system
 from devsel._errors import DevselError
 from devsel._text import quoted
 
@@ -36,8 +37,8 @@ class Directory:
         self.descriptor: int = self._find(create=create)
 
     def refresh(self) -> None:
-        """During a long wait, a cleaner may remove the whole directory."""
-        if not os.fstat(self.descriptor).st_nlink:
+        """During a long wait the whole directory may be removed, or moved aside."""
+        if not is_named(self.descriptor, self.path):
             removed, self.descriptor = self.descriptor, self._find(create=True)
             close(removed)
 
@@ -72,10 +73,7 @@ class Directory:
         return descriptor
 
     def create(self, name: str, flags: int) -> int:
-        descriptor = os.open(
-            name, flags | os.O_CREAT | os.O_EXCL, dir_fd=self.descriptor, mode=0o644
-        )
-        _open.add(descriptor)
+        descriptor = _open_known(name, flags | os.O_CREAT | os.O_EXCL, self.descriptor)
         os.fchmod(descriptor, 0o644)  # Whatever the umask.
         return descriptor
 
@@ -108,6 +106,14 @@ class Directory:
         )
 
 
+def is_named(descriptor: int, name: str, directory: int | None = None) -> bool:
+    """Whether others who open `name` get this very file."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(name, dir_fd=directory))
+    except OSError:
+        return False
+
+
 def mark(directory: int, name: str) -> None:
     """Lock one byte of the directory itself, which holds even if the files are removed."""
     if sys.platform == "linux":
@@ -135,9 +141,10 @@ def adopt(descriptor: int) -> None:
 
 
 def close(descriptor: int) -> None:
-    if descriptor in _open:
-        _open.discard(descriptor)
-        os.close(descriptor)
+    with _system.indivisible:
+        if descriptor in _open:
+            _open.discard(descriptor)
+            os.close(descriptor)
 
 
 def _byte(kind: int, name: str) -> bytes:
@@ -155,13 +162,19 @@ def _make_shared(path: str) -> None:
 def _patiently(name: str, flags: int, directory: int | None, tries: int = 20) -> int:
     """What another user has only just made is closed to us until their chmod."""
     try:
-        descriptor = os.open(name, flags, dir_fd=directory)
+        return _open_known(name, flags, directory)
     except PermissionError:
         if tries == 1:
             raise
         time.sleep(0.005)
         return _patiently(name, flags, directory, tries - 1)
-    _open.add(descriptor)
+
+
+def _open_known(name: str, flags: int, directory: int | None) -> int:
+    """A child forked before the descriptor is noted would keep whatever is later locked on it."""
+    with _system.indivisible:
+        descriptor = os.open(name, flags, 0o644, dir_fd=directory)
+        _open.add(descriptor)
     return descriptor
 
 

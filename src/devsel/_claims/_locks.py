@@ -24,11 +24,11 @@ class Target:
     compete only with each other.
     """
 
-    def __init__(self, device: Device, depth: int) -> None:
-        card, part = f"{device.backend}-{_escape(device._site.card)}", _escape(device._site.part)
-        self.key = f"{card}+{part}" if part else card
-        self.depth = depth
-        card += f"@{depth}" if depth else ""
+    def __init__(self, device: Device, depths: dict[str, int]) -> None:
+        self.key, card = _keys(device)
+        self.depth = max(depths.get(self.key, 0), depths.get(card, 0))
+        card += f"@{self.depth}" if self.depth else ""
+        part = _escape(device._site.part)
         if part:
             self.files = {f"{card}.lock": True, f"{card}+{part}.lock": False}  # True if shared.
             self.marks = {f"{card}+", f"{card}+{part}"}
@@ -52,9 +52,9 @@ class Claim:
     def holds(self, key: str) -> bool:
         return key in self.locks and self._pid == os.getpid()
 
-    def covering(self, key: str) -> dict[str, tuple[str, list[int]]]:
-        """The lock that is held on this key, or on its card."""
-        return {k: self.locks[k] for k in (key, key.partition("+")[0]) if self.holds(k)}
+    def covering(self, device: Device) -> dict[str, tuple[str, list[int]]]:
+        """The lock that is held on this device, or on its card."""
+        return {key: self.locks[key] for key in _keys(device) if self.holds(key)}
 
     def take(self, directory: Directory, target: Target) -> bool:
         descriptors: list[int] = []
@@ -75,8 +75,9 @@ class Claim:
 
     def carry_over(self, claim: Claim | None, devices: list[Device] | None) -> Claim:
         """`claim`, with those of these locks that cover `devices`, or with all of them."""
-        keys = self.locks if devices is None else [Target(device, 0).key for device in devices]
-        kept = {held: lock for key in keys for held, lock in self.covering(key).items()}
+        kept = dict(self.locks) if devices is None else {}
+        for device in devices or ():
+            kept |= self.covering(device)
         return Claim(kept | (claim.locks if claim else {}))
 
     def release(self, *, keep: Claim | None = None) -> None:
@@ -103,6 +104,12 @@ def depths(leases: str, directory: Directory) -> dict[str, int]:
         if is_number(depth) and (sys.platform != "linux" or directory.is_marked(token)):
             found[key] = int(depth)
     return found
+
+
+def _keys(device: Device) -> tuple[str, str]:
+    """Its own key and its card's, which are the same for a whole card."""
+    card, part = f"{device.backend}-{_escape(device._site.card)}", _escape(device._site.part)
+    return f"{card}+{part}" if part else card, card
 
 
 def _escape(text: str) -> str:

@@ -35,7 +35,7 @@ class Queue:
 
     def wait_for(self, wants: set[str]) -> None:
         """Join the queue, or stay in it, with these marks on the ticket."""
-        if self._ticket is None or wants != self._wants or not os.fstat(self._ticket).st_nlink:
+        if self._ticket is None or wants != self._wants or not self._is_posted(self._ticket):
             self._issue(wants)
         elif time.monotonic() - self._beaten > _HEARTBEAT:
             os.utime(self._ticket)
@@ -56,6 +56,9 @@ class Queue:
                 yield wants
             else:
                 self.position -= 1
+
+    def _is_posted(self, ticket: int) -> bool:
+        return _directory.is_named(ticket, str(self._name), self._directory.descriptor)
 
     def _earlier(self) -> list[str]:
         """A long queue is listed again only when the directory has changed."""

@@ -6,7 +6,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from cloudpickle import dumps
 from loky.backend import get_context
 
-from devsel import _process, _workers
+from devsel import _process, _system, _workers
 from devsel._errors import WorkerError
 from devsel._options import Options
 
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 _EXIT_PATIENCE = 30  # seconds
-_starting = threading.Lock()
 
 
 class RemoteTraceback(Exception):
@@ -54,9 +52,10 @@ class Worker:
             return
         self.stop()
         context = get_context("loky")
-        # loky can add variables but not remove them, so the worker does that first thing.
-        removed = [name for name in os.environ.copy() if name not in self._environment]
-        with _starting:  # loky makes the far end inheritable, and no sibling may get it.
+        # loky reads os.environ, and makes the far end inheritable, which no other child may get.
+        with _system.indivisible:
+            # It can add variables but not remove them, so the worker does that first thing.
+            removed = [name for name in os.environ if name not in self._environment]
             self._pipe, far_end = context.Pipe()
             with far_end:
                 process = context.Process(

@@ -1,0 +1,125 @@
+"""devsel called from several threads at once."""
+
+from rig.machines import CUDA
+from support import cards, run
+
+# Threads take turns as often as they can, and pause at each write, so that narrow gaps are hit.
+HEAD = """
+        import threading, time
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-6)
+        sys.addaudithook(lambda event, _: event in ("os.putenv", "os.unsetenv") and time.sleep(0))
+
+        def keep_changing():
+            while True:
+                devsel.use("cpu"), devsel.use("cuda:1")
+"""
+
+
+def test_the_stand_in_driver_may_be_started_by_several_threads(on):
+    """NVML allows it, and every test below would now and then fail without it."""
+    result = run(
+        on("nvidia"),
+        f"""{HEAD}
+        import ctypes
+        nvml, counts = ctypes.CDLL("libnvidia-ml.so.1"), set()
+        def count(together):
+            number = ctypes.c_uint()
+            together.wait()
+            nvml.nvmlInit_v2(), nvml.nvmlDeviceGetCount_v2(ctypes.byref(number))
+            return number.value
+        with ThreadPoolExecutor(4) as pool:
+            for _ in range(1000):
+                counts.update(pool.map(count, [threading.Barrier(4)] * 4))
+                while nvml.nvmlShutdown() == 0:
+                    pass
+        witness.report(sorted(counts))
+    """,
+    )
+    assert result.value == [8]
+
+
+def test_each_use_gets_its_own_device_and_the_last_is_in_force(on):
+    result = run(
+        on("nvidia"),
+        f"""{HEAD}
+        def select(n):
+            chosen = devsel.use(f"cuda:{{n % 8}}" if n % 3 else "cpu")
+            assert chosen.device.index == (n % 8 if n % 3 else 0)
+            assert len(devsel.devices("cuda")) == 8
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(select, range(200)))
+        witness.report([witness.seen(), str(devsel.current())])
+    """,
+    )
+    seen, in_force = result.value
+    assert seen == ({} if in_force == "cpu" else cards(int(in_force[5:])))
+
+
+def test_nobody_who_looks_sees_half_a_selection(on):
+    result = run(
+        on("nvidia"),
+        f"""{HEAD}
+        other, seen = devsel.resolve("cuda:2"), set()
+        devsel.use("cpu")
+        threading.Thread(target=keep_changing, daemon=True).start()
+        for _ in range(3000):
+            seen.add((str(devsel.current()), other.environ()["CUDA_VISIBLE_DEVICES"]))
+        witness.report(sorted(seen - {{("cpu", "2"), ("cuda:1", "2")}}))
+        os._exit(0)
+    """,
+    )
+    assert result.value == []
+
+
+def test_nor_does_a_forked_child(on):
+    result = run(
+        on("nvidia"),
+        f"""{HEAD}
+        devsel.use("cuda:1"), devsel.use("cpu")
+        threading.Thread(target=keep_changing, daemon=True).start()
+        for _ in range(200):
+            if os.fork() == 0:
+                witness.report(str(devsel.current()))
+                os._exit(0)
+            os.wait()
+        os._exit(0)
+    """,
+    )
+    assert (len(result.values), set(result.values) - {"cpu", "cuda:1"}) == (200, set())
+
+
+def test_nor_a_worker_that_starts_meanwhile(on):
+    result = run(
+        on("nvidia"),
+        f"""{HEAD}
+        look = lambda: [witness.cuda(), os.getenv("JAX_PLATFORMS")]
+        threading.Thread(target=keep_changing, daemon=True).start()
+        with devsel.DevicePoolExecutor("cuda:2") as pool:
+            for _ in range(10):
+                witness.report(pool.submit(look).result())
+                pool.submit(os._exit, 0).exception()
+        os._exit(0)
+    """,
+    )
+    assert result.values == [[CUDA[2:3], None]] * 10
+
+
+def test_a_child_forked_during_a_claim_keeps_none_of_it(on):
+    result = run(
+        on("nvidia-idle"),
+        f"""{HEAD}
+        def fork():
+            if os.fork() == 0:
+                os.close(1), os.close(2), os.close(writer), os.read(reader, 1), os._exit(0)
+        reader, writer = os.pipe()
+        with devsel.claim("cuda:free"), ThreadPoolExecutor(1) as pool:
+            forks = [pool.submit(fork) for _ in range(200)]
+            while not forks[-1].done():
+                with devsel.claim("cuda:free,count=7", wait=60):
+                    pass
+        with devsel.claim("cuda:free,count=8", wait=60) as everything:
+            witness.report(list(map(witness.identify, everything.devices)))
+    """,
+    )
+    assert result.value == CUDA
