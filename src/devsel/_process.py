@@ -52,8 +52,8 @@ def resolver(**options: Any) -> Resolver:
     from devsel._resolver import Resolver
 
     with _system.indivisible:
-        env, origin = os.environ.copy(), dict(_state.origin)
-    return Resolver(env, Options(env, **options), origin)
+        env, origin, held = os.environ.copy(), dict(_state.origin), _state.claim
+    return Resolver(env, Options(env, **options), origin, held)
 
 
 def current() -> Selection | None:
@@ -177,7 +177,7 @@ def _apply(
     finder: Resolver, value: object, key: str, *, hide: bool, as_allocation: bool
 ) -> Selection:
     """Whatever can fail comes before the first write."""
-    choice = finder.choose(value, "picks", _state.claim)
+    choice = finder.choose(value, "picks", replacing=True)
     try:
         if _state.claim:  # Without hiding, the earlier devices may still be in use.
             choice.claim = _state.claim.carry_over(choice.claim, choice.devices if hide else None)

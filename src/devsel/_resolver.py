@@ -49,9 +49,12 @@ class Resolver:
 
     `live` is the environment as it is. `origin` holds the variables as they were before this
     process first changed them, and numbers count in the environment that this gives back.
+    `held` is the claim of this process's use().
     """
 
-    def __init__(self, live: Environment, options: Options, origin: Changes) -> None:
+    def __init__(
+        self, live: Environment, options: Options, origin: Changes, held: Claim | None
+    ) -> None:
         self.together = True  # Whether one process is to see all the devices that are chosen.
         self.live = live
         self.options = options
@@ -59,6 +62,7 @@ class Resolver:
         self.inventory = Inventory(self.env)
         self.given = Selection._recorded(self.env)
         self.rank = local_rank(self.env)
+        self._held = held
         self._leases = self.env.get(_record.LEASES, "")
         self._split: str | None = None  # A selector that the children are to apply.
         self._count_inside(self.given)
@@ -67,9 +71,10 @@ class Resolver:
         self,
         value: object,
         claim: Literal["nothing", "picks", "all"] = "nothing",
-        held: Claim | None = None,
+        *,
+        replacing: bool = False,
     ) -> Choice:
-        """`held` is this process's own claim, which is no obstacle."""
+        """A choice that is `replacing` that of use() may take its devices again."""
         selector = _request.read(value, self.live)
         if isinstance(value, Selection):
             self._count_inside(value)
@@ -78,7 +83,7 @@ class Resolver:
         choices = [plain for terms in selector.choices for plain in self._without_auto(terms)]
         choice: Choice | None
         if claim == "all" or any(term.by_load for terms in choices for term in terms):
-            choice = self._pick(selector, choices, claim, held)
+            choice = self._pick(selector, choices, claim, replacing)
         else:
             choice = self._first_met(selector, choices, None)
         assert choice is not None
@@ -118,16 +123,17 @@ class Resolver:
         return [[terms[0].replace(backend="gpu", pick=pick)], [Term("cpu")]]
 
     def _pick(
-        self, selector: Selector, choices: list[list[Term]], claim: str, held: Claim | None
+        self, selector: Selector, choices: list[list[Term]], claim: str, replacing: bool
     ) -> Choice:
         from devsel._picker import Picker
 
-        with Picker(self.inventory, self._leases, held, claim) as picker:
+        reusable, kept = (self._held, None) if replacing else (None, self._held)
+        with Picker(self.inventory, self._leases, reusable, claim) as picker:
             if (choice := self._first_met(selector, choices, picker)) is None:
                 from devsel._waiting import Wait
 
                 patience = 0 if claim == "nothing" else self.options.wait
-                with Wait(picker, quoted(str(selector)), patience, self.env) as wait:
+                with Wait(picker, quoted(str(selector)), patience, self.env, kept) as wait:
                     while choice is None:
                         wait.for_a_change()
                         picker.unmet.clear()

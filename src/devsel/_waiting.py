@@ -12,7 +12,9 @@ from devsel._text import listed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from devsel._claims._locks import Claim
     from devsel._device import Device, Environment
+    from devsel._match import Match
     from devsel._picker import Picker
 
 _REMEASURE = 0.5  # seconds between looks at the load; claims are cheaper, and watched closely
@@ -21,12 +23,18 @@ _ERASE = "\r\x1b[K"
 
 
 class Wait:
-    """The time between a picker's attempts. On a terminal it shows one live line."""
+    """The time between a picker's attempts. On a terminal it shows one live line.
 
-    def __init__(self, picker: Picker, wanted: str, patience: float, env: Environment) -> None:
+    `kept` is a claim that this process holds for longer than any wait.
+    """
+
+    def __init__(
+        self, picker: Picker, wanted: str, patience: float, env: Environment, kept: Claim | None
+    ) -> None:
         self._picker = picker
         self._wanted = wanted
         self._patience = patience
+        self._kept = kept
         self._began = time.monotonic()
         self._is_live = os.isatty(2) and env.get("TERM") != "dumb"
         self._drawn: int | None = None
@@ -40,11 +48,18 @@ class Wait:
 
     def for_a_change(self) -> None:
         """Return when another attempt is worth making. `BusyError` if the time is up."""
-        if self._left() <= 0:
-            raise self._busy()
         facts = self._picker.facts
         plans = [[m for m in matches if m.term.pick == "free"] for matches in self._picker.unmet]
         candidates = [(m, device) for plan in plans for m in plan for device in m.candidates]
+        own = {device for _, device in candidates if self._kept and self._kept.covering(device)}
+        if not _any_met(plans, own):
+            raise self._busy(
+                "This process's own use() holds what is missing, so no wait would end. "
+                "Ask for less, or pass the Selection that use() gave."
+            )
+        if self._left() <= 0:
+            wait = "Wait longer" if self._patience else "Wait (wait=, DEVSEL_WAIT or --wait)"
+            raise self._busy(f"{wait}, ask for less, or share a device with best.")
         wanted = [device for match, device in candidates if is_wanted(match, device, facts)]
         ledger = self._picker.ledger if candidates else None
         before, measured = set(facts.obstacles), time.monotonic()
@@ -60,25 +75,24 @@ class Wait:
             )
             blocked = set(ledger.obstacles(device for _, device in candidates)) if ledger else set()
             is_news = bool(before - blocked) or time.monotonic() - measured >= _REMEASURE
-            if is_news and any(all(could_be_met(m, blocked) for m in plan) for plan in plans):
+            if is_news and _any_met(plans, blocked):
                 return
             before |= blocked
 
     def _left(self) -> float:
         return self._began + self._patience - time.monotonic()
 
-    def _busy(self) -> BusyError:
+    def _busy(self, advice: str) -> BusyError:
         reasons = dict(self._picker.reasons)
         for device, pids in self._claimers([d for d in reasons if reasons[d] == CLAIMED]).items():
             reasons[device] += f" by {listed(map(_holders.describe, pids))}" if pids else ""
         width = max(len(str(device)) for device in reasons)
         ordered = sorted(reasons, key=lambda d: (d.backend, d.index, d.subindex or 0))
-        after = f" after {self._patience:g} s" if self._patience else ""
-        advice = "Wait longer" if self._patience else "Wait (wait=, DEVSEL_WAIT or --wait)"
+        after = f" after {self._patience:g} s" if self._patience and self._left() <= 0 else ""
         return BusyError(
             f"too few devices are free for {self._wanted}{after}:\n"
             + "".join(f"  {device!s:{width}}  {reasons[device]}\n" for device in ordered)
-            + f"{advice}, ask for less, or share a device with best."
+            + advice
         )
 
     def _claimers(self, devices: list[Device]) -> dict[Device, list[int]]:
@@ -109,6 +123,10 @@ class Wait:
             os.write(2, f"{_ERASE}{line[: columns - 1]}".encode(errors="replace"))
         except OSError:  # The terminal has gone, and the job may still want its device.
             self._is_live = False
+
+
+def _any_met(plans: list[list[Match]], blocked: set[Device]) -> bool:
+    return any(all(could_be_met(match, blocked) for match in plan) for plan in plans)
 
 
 def _pause(position: int, quiet: float) -> float:

@@ -45,7 +45,7 @@ def _examine(live: dict[str, str]) -> dict[str, Any]:
     env = changed(live, {f"DEVSEL_{option}": None for option in _OPTIONS})
     findings = list(_bad_options(live))
     env = env if findings else live
-    finder = Resolver(env, Options(env), {})
+    finder = Resolver(env, Options(env), {}, None)
     inventory = finder.inventory
     names = backends._accelerators(installed=True)
     devices = [device for device in shown(inventory.everything()) if device.backend != "cpu"]
