@@ -43,7 +43,12 @@ from devsel._selector import parse
         ("[ext_oneapi_level_zero:gpu:4]", "xpu:4"),
         ("[level_zero:gpu][level_zero:1] Intel(R) oneAPI, Arc(TM) 12.55 [1.3]", "xpu:1"),
         ("[opencl:gpu:2] Intel(R) OpenCL Graphics", "opencl:2"),
-        ("[level_zero:gpu:0], [level_zero:gpu:1]", "xpu:gpu:0,1"),
+        ("[level_zero:gpu:0], [level_zero:gpu:1]", "xpu:0,1"),
+        ("[opencl:gpu:2],", "opencl:2"),
+        ("[hip:gpu][hip:1] AMD HIP BACKEND, gfx90a [HIP 60342] | cpu", "rocm:1|cpu"),
+        ("[opencl:gpu][opencl:1] A, B [2.4]\n[opencl:gpu][opencl:3] A, B [2.4]\n", "opencl:1,3"),
+        ("[opencl:gpu:1] A [2.4] [opencl:gpu:3] A [2.4]", "opencl:1,3"),
+        ("[level_zero:gpu:0,1]", "xpu:gpu:0,1"),
     ],
 )
 def test_typed_forms(typed, meant):
@@ -56,6 +61,9 @@ def test_typed_forms(typed, meant):
         ("cdua:0", "^^^^", "unknown backend 'cdua'", "Did you mean 'cuda'?"),
         ("nvidia:0", "^^^^^^", "unknown backend 'nvidia'", "Did you mean 'cuda'?"),
         ("cuda0", "^^^^^", "unknown word 'cuda0'", "Did you mean 'cuda:0'?"),
+        ("/GPU:1", "^^^^^^", "unknown word '/gpu:1'", "Did you mean 'gpu:1'?"),
+        ("free:2", "^^^^^^", "unknown word 'free:2'", "Did you mean 'free,count=2'?"),
+        ("cuda:auto", "     ^^^^", "unknown word 'auto'", "Did you mean 'best'?"),
         ("cuda:fre", "     ^^^", "unknown word 'fre'", "Did you mean 'free'?"),
         ("cuda:1,1", "       ^", "a device is named twice", "Name each device once."),
         ("cuda:0-3,2", "         ^", "a device is named twice", "Name each device once."),
@@ -150,3 +158,8 @@ def terms(draw):
 def test_a_selector_survives_printing_and_parsing(text):
     assert str(parse(text)) == text
     assert str(parse(f"'{text.upper().replace(',', ' , ')}'\n")) == text
+
+
+def test_a_sycl_ls_line_for_an_nvidia_card_is_refused_since_it_counts_otherwise():
+    with pytest.raises(SelectorError, match="CUDA's order, which need not be nvidia-smi's"):
+        parse("[cuda:gpu][cuda:0] NVIDIA CUDA BACKEND, NVIDIA T400 7.5 [CUDA 12.4]")

@@ -111,25 +111,14 @@ def parse(text: str, is_backend: Callable[[str], bool] = lambda name: False) -> 
             f"the selector has {len(text):,} characters, and the limit is {LONGEST:,}. "
             "Write runs of numbers as ranges, such as 0-63."
         )
-    whole = _sycl_ls_label(text) or Span.of(text)
+    whole = Span.of(text)
+    if "[" in text and "pu" in text.lower().partition(":")[2]:  # Reading a label costs `re`.
+        from devsel._sycl_ls import without_labels
+
+        whole = without_labels(text)
     if not whole.text:
         raise whole.error("the selector is empty", "Write one such as cuda:0, gpu or cpu.")
     return Selector([_choice(span, is_backend) for span in whole.split("|")])
-
-
-def _sycl_ls_label(text: str) -> Span | None:
-    """`[opencl:gpu:2] …` or `[opencl:gpu][opencl:2] …`, which count across types, unlike dpctl."""
-    label, _, rest = text.strip().strip("'\"").lower().partition("]")
-    fields = label.split(":")
-    if fields[0] not in ("[level_zero", "[ext_oneapi_level_zero", "[opencl"):
-        return None
-    if len(fields) == 2 and rest.startswith(fields[0] + ":"):
-        number, _, rest = rest[len(fields[0]) + 1 :].partition("]")
-        fields.append(number)
-    described = not rest or (rest[0].isspace() and rest.strip()[:1].isalpha())
-    if len(fields) == 3 and fields[1] in ("gpu", "cpu") and is_number(fields[2]) and described:
-        return Span.of(f"{fields[0][1:]}:{fields[2]}")
-    return None
 
 
 def _choice(span: Span, is_backend: Callable[[str], bool]) -> list[Term]:
@@ -307,8 +296,13 @@ def _unknown_item(span: Span) -> SelectorError:
     if span.text in ("-1", "none"):
         return span.error(f"{span.text} stands alone", "Write cpu to have no accelerator.")
     word = span.text.rstrip("0123456789")
-    if word != span.text and (backend := word.strip(" _-./")) in (*_BACKENDS, *_ALIASES):
-        fix = f"Did you mean '{backend}:{span.text[len(word) :]}'?"
+    word, number = word.strip(" _-./:"), span.text[len(word) :]
+    if number and word in (*_BACKENDS, *_ALIASES):
+        fix = f"Did you mean '{word}:{number}'?"
+    elif number and word in _PICKS:
+        fix = f"Did you mean '{word},count={number}'?"
+    elif word == "auto":
+        fix = "Did you mean 'best'?"
     else:
         fix = _likely(span.text, (*_BACKENDS, *_PICKS, "all")) or f"An item is one of: {_ITEMS}."
     return span.error(f"unknown word {quoted(span.text)}", fix)

@@ -34,8 +34,9 @@ class Span:
         self._start = start + (text.index(self.text[0]) if self.text else 0)
 
     @classmethod
-    def of(cls, source: str) -> Span:
-        return cls(source, 0, "".join(map(_fold, source)))
+    def of(cls, source: str, read_as: str | None = None) -> Span:
+        """`read_as` stands for the source, position by position."""
+        return cls(source, 0, "".join(map(_fold, read_as or source)))
 
     def partition(self, separator: str) -> tuple[Span, Span | None]:
         head, found, tail = self.text.partition(separator)
