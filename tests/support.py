@@ -44,11 +44,16 @@ def eventually(condition):
     return result
 
 
-def is_alive(pid):
+def state(pid):
+    """The letter that ps shows, or None if the process has gone."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except (FileNotFoundError, ProcessLookupError):
-        return False
+        return None
+
+
+def is_alive(pid):
+    return state(pid) not in (None, "Z")
 
 
 def free_port():

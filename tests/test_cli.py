@@ -56,6 +56,13 @@ def test_a_closed_pipe_is_no_error_to_report(on, command):
     assert [line for line in job.stderr if not line.startswith("devsel: nothing stays")] == []
 
 
+@pytest.mark.parametrize("command", [*map(" ".join, COMMANDS), "each cpu -- echo hello"])
+@pytest.mark.parametrize(("output", "words"), [(">/dev/full", "No space"), (">&-", "is closed")])
+def test_output_that_is_lost_is_an_error_of_one_line(on, command, output, words):
+    lines = on("none").run("sh", "-c", f"devsel {command} {output}", status=1).stderr.splitlines()
+    assert [words in line for line in lines if "nothing stays" not in line] == [True]
+
+
 def test_the_json_of_a_device(on):
     host = on("nvidia")
     job = host.hold("cuda:2,best")
@@ -85,7 +92,7 @@ def test_the_json_of_a_device(on):
 @pytest.mark.parametrize(
     ("machine", "words"), [("nvidia-mismatch", "mismatch"), ("nvidia-lost", "cuda:1 cannot")]
 )
-@pytest.mark.parametrize("selector", [[], ["cuda"]], ids=str)
+@pytest.mark.parametrize("selector", [[], ["cuda"], ["cuda:0"]], ids=str)
 def test_a_broken_driver_is_a_problem_and_no_failure(on, machine, words, selector):
     (problem,) = on(machine).devsel("list", *selector, "--json").json["problems"]
     assert words in problem
@@ -120,6 +127,14 @@ def test_all_names_the_variable_that_hides_each_device(on):
         "ROCR_VISIBLE_DEVICES hides 03:00.0"
         in Terminal(host, "devsel", "--all", env=env).read_all()
     )
+
+
+def test_a_variable_that_would_take_over_shares_the_blame(on):
+    env = {"HIP_VISIBLE_DEVICES": "0,1", "CUDA_VISIBLE_DEVICES": "0,1"}
+    *_, hidden = (
+        on("amd-container").devsel("list", "rocm", "--all", "--json", env=env).json["devices"]
+    )
+    assert hidden["hidden_by"] == list(env)
 
 
 def test_watch_refreshes_until_ctrl_c(on):
@@ -230,6 +245,10 @@ def test_env_says_that_a_pick_is_not_claimed(on):
     assert host.witness(env={"DEVSEL": "free"}) == {"cuda": [CUDA[5]]}
 
 
+def test_env_says_that_an_exported_devsel_still_counts(on):
+    assert "DEVSEL is exported" in on("nvidia").devsel("env", "5", env={"DEVSEL": "cpu"}).stderr
+
+
 def findings(host, env):
     result = host.devsel("doctor", "--json", env={"PYTHONPATH": host.folder} | env, status=None)
     assert result.returncode == bool(result.json["findings"])
@@ -276,6 +295,18 @@ def test_doctor_finds_nothing_where_nothing_is_wrong(on, machine, env):
         ("amd-container", {"ROCR_VISIBLE_DEVICES": "2,5,6"}, "numbers that do not exist here"),
         ("intel", {"ONEAPI_DEVICE_SELECTOR": "level_zero:gpu:2"}, "never backend:type:number"),
         ("intel", {"ONEAPI_DEVICE_SELECTOR": "level_zero:1-3"}, "cuts short"),
+        ("intel", {"ONEAPI_DEVICE_SELECTOR": "*:1-3"}, "cuts short"),
+        ("intel", {"ONEAPI_DEVICE_SELECTOR": "*:9"}, "passes over"),
+        ("intel", {"ONEAPI_DEVICE_SELECTOR": "level_zero:0.7"}, "passes over"),
+        ("intel", {"ONEAPI_DEVICE_SELECTOR": "level_zero:0.0-1"}, "cuts short"),
+        ("intel", {"ONEAPI_DEVICE_SELECTOR": "level_zero:GPU"}, "no Level Zero device at all"),
+        ("intel", {"ZE_AFFINITY_MASK": "0.7,1"}, "leaves 1 device of 6"),
+        ("intel", {"ZE_AFFINITY_MASK": "1,9,2.0"}, "numbers that do not exist here"),
+        (
+            "amd",
+            {"ROCR_VISIBLE_DEVICES": "1,0", "CUDA_VISIBLE_DEVICES": "1,0"},
+            "changes the order",
+        ),
         ("intel", {"ONEAPI_DEVICE_SELECTOR": "!level_zero:0"}, "discards every"),
         ("intel-igpu", {"ZE_AFFINITY_MASK": ""}, "shows every device"),
         ("nvidia-mismatch", {}, "version mismatch"),

@@ -1,13 +1,15 @@
 """`devsel run` and `devsel each`, as a shell sees them."""
 
+import os
 import signal
 import sys
 
 import pytest
 
+from jobs import is_free
 from rig.host import next_value
 from rig.machines import CUDA
-from support import eventually, is_alive
+from support import eventually, is_alive, state
 
 both = pytest.mark.parametrize("command", ["run", "each"])
 
@@ -31,7 +33,7 @@ def test_run_leaves_the_arguments_and_the_signals_alone(on):
 
 @both
 @pytest.mark.parametrize(
-    ("program", "status"), [("no-such-program", 127), ("/etc/passwd", 126), ("false", 1)]
+    ("program", "status"), [("no-such-program", 127), ("", 127), ("/etc/passwd", 126), ("false", 1)]
 )
 def test_exit_statuses(on, command, program, status):
     assert "Traceback" not in on("none").devsel(command, "cpu", "--", program, status=status).stderr
@@ -115,6 +117,51 @@ def test_each_stops_the_others_when_one_fails(on):
     )
     assert result.stderr == "devsel: cuda:1 failed with exit code 3\n"
     eventually(lambda: not is_alive(int((host.folder / "pid").read_text())))
+
+
+def test_each_kills_what_a_copy_started_if_that_will_not_stop(on):
+    host = on("nvidia")
+    stubborn = "sh -c 'trap \"\" TERM; echo $$ >pid; exec sleep 600' & wait"
+    host.devsel("each", "cuda:0,1", "--", "sh", "-c", FAIL_ON_ONE + stubborn, status=3)
+    eventually(lambda: not is_alive(int((host.folder / "pid").read_text())))
+
+
+def test_each_waits_for_what_a_copy_started_to_answer_a_signal(on):
+    host = on("nvidia")
+    script = host.script("""
+        import signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        print("ready")
+        signal.sigwait([signal.SIGTERM])
+        time.sleep(3)
+        print("saved")
+    """)
+    job = host.start("devsel", "each", "cuda:0", "--", "sh", "-c", f"{sys.executable} {script}; :")
+    job.stdout.readline()
+    job.terminate()
+    assert job.stdout.read() == "[cuda:0] saved\n"
+
+
+def test_ctrl_z_stops_the_copies_too(on):
+    job = on("none").start("devsel", "each", "cpu", "--", "sh", "-c", "echo $$; exec sleep 600")
+    pid = int(job.stdout.readline().split()[1])
+    job.send_signal(signal.SIGTSTP)
+    eventually(lambda: state(pid) == state(job.pid) == "T")
+    job.send_signal(signal.SIGCONT)
+    eventually(lambda: state(pid) == "S")
+
+
+def test_what_outlives_a_killed_each_keeps_its_own_card(on):
+    host = on("nvidia-idle")
+    leave = 'if [ "$CUDA_VISIBLE_DEVICES" = 1 ]; then sleep 600 & echo $!; fi; exec sleep 600'
+    job = host.start("devsel", "each", "cuda:free,count=2", "--", "sh", "-c", leave)
+    pid = int(job.stdout.readline().split()[1])
+    try:
+        job.kill()
+        eventually(lambda: is_free(host, "cuda:0,free"))
+        assert not is_free(host, "cuda:1,free")
+    finally:
+        os.kill(pid, signal.SIGKILL)
 
 
 def test_each_may_keep_going(on):

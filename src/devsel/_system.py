@@ -61,6 +61,12 @@ def status(pid: int | str) -> list[str]:
     return read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
+def group_is_running(group: int) -> bool:
+    """A signal could not tell, since it also reaches the dead that nobody has reaped."""
+    processes = map(status, numbered_entries("/proc"))
+    return any(fields[2:3] == [str(group)] and fields[0] != "Z" for fields in processes)
+
+
 def is_forked() -> bool:
     """Whether this process was forked, and has not executed a program since."""
     fields = status("self")

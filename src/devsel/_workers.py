@@ -46,6 +46,11 @@ class Deal:
             self.release()
             raise
 
+    def locks(self, selection: Selection) -> list[int]:
+        """Descriptors that claim this worker's devices: copies, as a fork closes devsel's own."""
+        claim = self._choice.claim
+        return list(map(os.dup, claim.descriptors(selection.devices))) if claim else []
+
     def release(self) -> None:
         self._choice.release()
 

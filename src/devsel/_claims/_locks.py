@@ -56,6 +56,9 @@ class Claim:
         """The lock that is held on this device, or on its card."""
         return {key: self.locks[key] for key in _keys(device) if self.holds(key)}
 
+    def descriptors(self, devices: list[Device]) -> list[int]:
+        return [d for device in devices for _, held in self.covering(device).values() for d in held]
+
     def take(self, directory: Directory, target: Target) -> bool:
         descriptors: list[int] = []
         try:

@@ -21,9 +21,12 @@ def main() -> int:
         return error._exit_status
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python's last flush would fail as well.
-        return 141
+        if isinstance(error, BrokenPipeError):
+            return 141
+        say(str(error))
+        return 1
 
 
 def _dispatch(words: list[str]) -> int:
@@ -38,6 +41,8 @@ def _dispatch(words: list[str]) -> int:
     from devsel._cli._arguments import parse
 
     name, arguments = parse(words, command)
+    if sys.stdout is None and name != "run":
+        raise DevselError("standard output is closed. Send it to /dev/null to do without.")
     module = f"{__name__}._{name}"
     __import__(module)
     return int(sys.modules[module].run(**arguments))

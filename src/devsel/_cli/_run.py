@@ -29,7 +29,7 @@ def run(selector: str, command: list[str], **options: Any) -> int:
 
 
 def cannot_run(command: list[str], error: Exception) -> int:
-    missing = isinstance(error, (FileNotFoundError, ValueError))
+    missing = isinstance(error, FileNotFoundError) or not command[0]
     why = "command not found" if missing else getattr(error, "strerror", error)
     say(f"cannot run {quoted(command[0])}: {why}")
     return 127 if missing else 126

@@ -55,7 +55,9 @@ def survey(selector: str | None, *, everything: bool) -> Survey:
     else:
         terms = [term for terms in _request.read(selector, finder.live).choices for term in terms]
         names = meant_by([t.replace(backend="gpu") if t.backend == "auto" else t for t in terms])
-        rows = _matching(finder, selector, whole=all(str(term) == term.backend for term in terms))
+        rows = _matching(
+            finder, selector, names, whole=all(str(term) == term.backend for term in terms)
+        )
     if everything:
         rows += [row for name in names for row in _hidden(name, inventory)]
         rows.sort(key=lambda row: row.device.backend == "cpu")
@@ -68,12 +70,12 @@ def survey(selector: str | None, *, everything: bool) -> Survey:
     return Survey(rows, problems, [] if everything else list(dict.fromkeys(masks)))
 
 
-def _matching(finder: Resolver, selector: str, *, whole: bool) -> list[Row]:
-    """A backend with no devices is an empty list, but a missing `cuda:9` is an error."""
+def _matching(finder: Resolver, selector: str, names: list[str], *, whole: bool) -> list[Row]:
+    """A missing `cuda:9` is an error. A whole backend, or a broken one, may be an empty list."""
     try:
         return [Row(device) for device in finder.choose(selector).devices]
     except NoDeviceError:
-        if whole:
+        if whole or any(name in finder.inventory.problems for name in names):
             return []
         raise
 
@@ -83,10 +85,14 @@ def _hidden(name: str, inventory: Inventory) -> list[Row]:
     if name in inventory.problems or not inventory.is_present(name):
         return []
     rows, known, env = [], inventory.of(name), inventory.env
-    for variable in backends._get(name)._masks_in(env):
-        env = changed(env, {variable: None})
+    backend = backends._get(name)
+    for variable in (masks := backend._masks_in(env)):
+        # Lifting one may bring another into force, which then shares the blame.
+        behind = backend._masks_in(changed(env, {variable: None}))
+        lifted = [variable, *(other for other in behind if other not in masks)]
+        env = changed(env, dict.fromkeys(lifted))
         wider = shown(Inventory(env).of(name))
-        rows += [Row(d, hidden_by=[variable]) for d in wider if d not in known]
+        rows += [Row(d, hidden_by=lifted) for d in wider if d not in known]
         known = [*known, *wider]
     return rows
 

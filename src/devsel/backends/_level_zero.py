@@ -100,6 +100,16 @@ def mask_entries(devices: Sequence[Device], mask: str, env: Environment) -> list
     return groups
 
 
+def misreadings(left: list[Row], mask: str, env: Environment) -> list[tuple[str, str]]:
+    """A finding if `mask`, which has `left` these, has entries that the driver passed over."""
+    from devsel.backends import _masks
+
+    machine, entries = roots(changed(env, {mask: None})), env[mask].replace(" ", "").split(",")
+    whole = {row["card"] for number, row in enumerate(machine) if str(number) in entries}
+    read = sum(1 if row["card"] in whole else len(row["tiles"]) or 1 for row in left)
+    return _masks.misreading(mask, env, read, len(machine))
+
+
 def _tile_number(row: Row) -> str:
     """The driver ends a tile's UUID with its number plus one. Nothing else shows it under FLAT."""
     last = row.get("uuid", b"\0")[-1]

@@ -81,6 +81,9 @@ class Rocm(Backend):
         hives = {node.pci: node.facts.get("hive_id") for node in _kfd.nodes()}
         return [{f"XGMI {hive}"} if (hive := hives.get(str(d.pci))) else set() for d in devices]
 
+    def _masks_in(self, env: Environment) -> list[str]:
+        return [name for name in (HIP if HIP in env else ALIAS, ROCR) if name in env]
+
     def _misreadings(self, env: Environment) -> list[tuple[str, str]]:
         from devsel.backends import _masks
 
@@ -93,10 +96,12 @@ class Rocm(Backend):
             misread = _masks.misreading(upper, env, len(visible), len(lower))
             return findings + [(reader + finding, fix) for finding, fix in misread]
         if visible != lower:
+            lost = len(visible) < len(lower)
+            effect = f"shows {len(visible)} of" if lost else "changes the order of"
             findings.append(
                 (
                     f"{ROCR} and {ALIAS} are both {quoted(env[ROCR])}, so HIP filters twice and "
-                    f"shows {len(visible)} of those {len(lower)} devices",
+                    f"{effect} those {len(lower)} devices",
                     f"Unset {ALIAS}, or select with devsel, which reads them as one list.",
                 )
             )

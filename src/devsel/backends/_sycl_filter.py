@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from devsel._errors import NoDeviceError
-from devsel._text import C_SPACE, quoted
+from devsel._text import C_SPACE, is_number, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ class _Target:
     def __init__(self, backend: str, discards: bool, text: str) -> None:
         self.backend = backend
         self.discards = discards
-        device, *parts = text.split(".")
+        device, *parts = fields = text.split(".")
+        self.is_plain = all(f in ("*", *_TYPES) or is_number(f.strip()) for f in fields)
         self.is_any = device == "*"
         self.type = device if device in _TYPES else None
         self.number = None if self.is_any or self.type else _integer(device)
@@ -107,6 +108,41 @@ def other_terms(backend: str, env: Environment) -> tuple[list[str], list[str]]:
         if name not in (backend, "*") or (name == "*" and set(items.split(",")) == {"cpu"}):
             kept.append(term)
     return [t for t in kept if not t.startswith("!")], [t for t in kept if t.startswith("!")]
+
+
+def in_safe_order(entries: list[str], rows: Sequence[dict[str, Any]]) -> list[str]:
+    """With a star for all the tiles of a card, which then keep their order.
+
+    Where there is a term with !, SYCL sorts the entries, and past sixteen it swaps some.
+    """
+    text = f",{','.join(entries)},"
+    for number, row in enumerate(rows):
+        if tiles := [f"{number}.{tile}" for tile in range(len(row["tiles"]))]:
+            text = text.replace(f",{','.join(tiles)},", f",{number}.*,")
+    return text.strip(",").split(",")
+
+
+def misreadings(rows: Sequence[dict[str, Any]], env: Environment) -> list[tuple[str, str]]:
+    """A finding if the selector does not mean what it seems to, for Level Zero's `rows`."""
+    if SELECTOR not in env:
+        return []
+    value = f"{SELECTOR}={quoted(env[SELECTOR])}"
+    fix = "Write it as level_zero:0,1 (from 0, inside any mask), or unset it and use DEVSEL."
+    try:
+        targets = [t for t in parse(env[SELECTOR]) if t.backend in ("level_zero", "*")]
+    except MalformedError as error:
+        return [(f"SYCL rejects {value} and shows no device: {error}", fix)]
+    wanted = [t for t in targets if not t.discards and t.type in (None, "gpu")]
+    for target in wanted:
+        hits = (r for n, r in enumerate(rows) if target.covers("level_zero", n, "gpu"))
+        is_exact = target.number is not None or target.parts
+        if not target.is_plain or (is_exact and not any(_tiles(target, row) for row in hits)):
+            return [(f"{value} has entries that SYCL cuts short or passes over", fix)]
+    if any(t.discards and t.number is not None for t in targets):
+        return [(f"{value} discards every Level Zero device, not only those it names", fix)]
+    if any(t.backend != "*" for t in wanted) and not loads_adapter("level_zero", env):
+        return [(f"{value} leaves no Level Zero device at all", fix)]
+    return []
 
 
 def _term(text: str) -> list[_Target]:

@@ -7,7 +7,7 @@ import sys
 from devsel import _system
 from devsel._device import changed
 from devsel._errors import NoDeviceError
-from devsel._text import is_number, listed, quoted
+from devsel._text import listed
 from devsel.backends._base import Backend
 
 TYPE_CHECKING = False
@@ -63,6 +63,8 @@ class Xpu(Backend):
                 for tile in range(len(group))
             ]
         accepting, discarding = _sycl_filter.other_terms("level_zero", env)
+        if discarding and len(entries) > 1:
+            entries = _sycl_filter.in_safe_order(entries, _level_zero.roots(changed(env, changes)))
         own = "level_zero:" + ",".join(entries)
         return changes | {SELECTOR: ";".join([*accepting, own, *discarding])}
 
@@ -116,16 +118,14 @@ class Xpu(Backend):
         return [name for name in (SELECTOR, "SYCL_DEVICE_ALLOWLIST", MASK) if name in env]
 
     def _misreadings(self, env: Environment) -> list[tuple[str, str]]:
-        from devsel.backends import _level_zero, _masks
+        from devsel.backends import _level_zero, _sycl_filter
 
-        roots = len(_level_zero.roots(env))
-        findings = _selector_misreadings(env, roots) if SELECTOR in env else []
+        roots = _level_zero.roots(env)
+        findings = _sycl_filter.misreadings(roots, env)
         if env.get(MASK) == "":
             findings.append((f"{MASK} is empty, which shows every device", "Write -1 to hide all."))
         elif env.get(MASK, "default") != "default":
-            tiles = sum(len(row["tiles"]) or 1 for row in _level_zero.roots(env))
-            exist = len(_level_zero.roots(changed(env, {MASK: None})))
-            findings += _masks.misreading(MASK, env, tiles if "." in env[MASK] else roots, exist)
+            findings += _level_zero.misreadings(roots, MASK, env)
         return findings
 
     def _prove(self, device: Device, env: Environment) -> tuple[bool | None, str]:
@@ -141,26 +141,3 @@ class Xpu(Backend):
             return right, f"{evidence}; install dpctl to ask SYCL too"
         names = [row["name"] for row in rows]
         return right and names == [device.name], f"{evidence}, SYCL {listed(names) or 'nothing'}"
-
-
-def _selector_misreadings(env: Environment, roots: int) -> list[tuple[str, str]]:
-    from devsel.backends import _sycl_filter
-
-    value = f"{SELECTOR}={quoted(env[SELECTOR])}"
-    fix = (
-        "Write it as level_zero:0,1 (counted from 0, inside any mask), or unset it and use DEVSEL."
-    )
-    try:
-        _sycl_filter.parse(env[SELECTOR])
-    except _sycl_filter.MalformedError as error:
-        return [(f"SYCL rejects {value} and shows no device: {error}", fix)]
-    terms = [term.partition(":") for term in env[SELECTOR].lower().split(";")]
-    entries = [e for name, _, items in terms if name == "level_zero" for e in items.split(",") if e]
-    numbers = [entry.strip().partition(".")[0] for entry in entries]
-    if any(n not in ("*", "gpu") and not (is_number(n) and int(n) < roots) for n in numbers):
-        return [(f"{value} has entries that SYCL cuts short or passes over", fix)]
-    if numbers and not _sycl_filter.loads_adapter("level_zero", env):
-        return [(f"{value} leaves no Level Zero device at all", fix)]
-    if any(name == "!level_zero" and items[:1].isdigit() for name, _, items in terms):
-        return [(f"{value} discards every Level Zero device, not only those it names", fix)]
-    return []
