@@ -116,6 +116,25 @@ def test_a_fork_server_that_would_miss_the_selection_draws_a_warning(on):
     assert "app.py:5: RuntimeWarning: devsel: multiprocessing's fork server" in result.stderr
 
 
+@pytest.mark.parametrize(
+    "package", ["loky", pytest.param("joblib.externals.loky", marks=pytest.mark.frameworks)]
+)
+def test_so_do_reused_workers_and_its_advice_works(on, package):
+    supplies.require_module(package.partition(".")[0])
+    result = run(
+        on("nvidia"),
+        f"""
+        from {package}.reusable_executor import get_reusable_executor
+        get_reusable_executor(1).submit(int).result()
+        devsel.use("cuda:1")
+        get_reusable_executor().shutdown()
+        devsel.use("cuda:2")
+        witness.report(get_reusable_executor(1).submit(witness.seen).result())
+    """,
+    )
+    assert (result.value, result.stderr.count("will reuse workers")) == (cards(2), 1)
+
+
 def test_a_record_from_another_machine_names_no_device_here(on):
     supplies.require_namespaces()
     host = on("nvidia")

@@ -9,7 +9,7 @@ import pytest
 from devsel._frameworks import torch_vendor
 from rig import supplies
 from rig.machines import CUDA
-from support import ROOT
+from support import LOOPBACK, ROOT, free_port
 
 
 @pytest.fixture
@@ -109,6 +109,22 @@ class TestCudaTorch:
         witness.report(selection.memory())
         """
         assert cuda_torch("nvidia", code).values == [[81559 << 20, 41559 << 20, 0, 0, 0, 0]] * 2
+
+    @pytest.mark.parametrize(("pick", "selection"), [("", "first"), (",rank", "devsel.use()")])
+    def test_each_rank_of_notebook_launcher_gets_its_own_card(self, cuda_torch, pick, selection):
+        supplies.require_module("accelerate")
+        result = cuda_torch(
+            "nvidia",
+            f"""
+        from accelerate import notebook_launcher
+        first = devsel.use("cuda:5,2{pick}")
+        def work():
+            witness.report([os.environ["LOCAL_RANK"], card({selection}.to_torch())])
+        notebook_launcher(work, num_processes=2, master_addr="127.0.0.1", use_port="{free_port()}")
+        """,
+            env=LOOPBACK,
+        )
+        assert sorted(result.values) == [["0", CUDA[5]], ["1", CUDA[2]]]
 
     def test_the_accelerate_example_ends_on_the_chosen_card(self, cuda_torch):
         supplies.require_module("accelerate")

@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from rig import supplies
+from rig.host import next_value
 from rig.machines import CUDA, ROCM
+from support import eventually, is_alive
 
 CONFTEST = "import witness; SEEN_BY_CONFTEST = witness.cuda()"
 TESTS = """
@@ -54,6 +56,22 @@ def test_without_xdist_the_run_is_narrowed_and_without_the_flag_it_is_not(on):
     assert run_pytest(on("nvidia"), "-n", 1)[1] == {"gw0": [CUDA, "None"]}
 
 
+@pytest.mark.parametrize("flags", [["-n", "auto", "--pdb"], ["--tx", "popen"]], ids=" ".join)
+def test_where_xdist_starts_no_worker_after_all_the_run_is_narrowed(on, flags):
+    host = on("nvidia")
+    tests = host.script("import witness\ndef test_it(): witness.report()", "test_it.py")
+    result = host.run(sys.executable, "-m", "pytest", "-qs", "--devsel=5,2", *flags, tests)
+    assert result.value == {"cuda": [CUDA[5], CUDA[2]]}
+
+
+def test_an_xdist_worker_can_hand_its_device_to_dpctl(on):
+    host = on("intel")
+    code = "import devsel\ndef test_it(): assert devsel.current().to_dpctl().name == 'card2'"
+    tests = host.script(code, "test_it.py")
+    result = host.run(sys.executable, "-m", "pytest", "--devsel=xpu:2", "-n", 1, tests)
+    assert "1 passed" in result.stdout
+
+
 def test_a_run_inside_another_runs_worker_is_narrowed_too(on):
     env = {"PYTEST_XDIST_WORKER": "outer"}
     assert run_pytest(on("nvidia"), "--devsel=3", env=env)[1] == {"outer": [[CUDA[3]], "cuda:3"]}
@@ -99,6 +117,27 @@ def test_a_dask_cluster_has_a_worker_on_each_card(on, machine, backend, cards):
         env=NO_MONITORING,
     )
     assert result.value == [{backend: [card]} for card in cards[1:3]]
+
+
+@pytest.mark.frameworks
+def test_dask_workers_find_the_programs_modules_are_quiet_and_end_with_it(on):
+    supplies.require_module("distributed")
+    host = on("nvidia")
+    host.script("import os\ndef pids(): return [os.getpid(), os.getppid()]", "project/helper.py")
+    code = """
+        import time, helper, witness
+        from distributed import Client
+        from devsel.integrations.dask import LocalDeviceCluster
+
+        client = Client(LocalDeviceCluster("cuda:free"))
+        witness.report(client.submit(helper.pids).result(timeout=120))
+        time.sleep(600)
+    """
+    job = host.start(sys.executable, host.script(code, "project/app.py"), env=NO_MONITORING)
+    pids = next_value(job)
+    job.kill()
+    eventually(lambda: not any(map(is_alive, pids)))
+    assert "INFO" not in job.stderr.read()
 
 
 @pytest.mark.frameworks

@@ -37,6 +37,15 @@ def test_auto_says_when_a_broken_driver_sends_it_to_the_cpu(on):
     assert on("none").python("", env={"DEVSEL": "auto"}).stderr == ""
 
 
+@pytest.mark.parametrize("selector", ["auto:count=9", "auto:8", "auto:name=4090"])
+def test_and_when_its_items_do(on, selector):
+    assert (
+        "using cpu, although there are GPUs"
+        in on("nvidia").python("", env={"DEVSEL": selector}).stderr
+    )
+    assert on("none").python("", env={"DEVSEL": selector}).stderr == ""
+
+
 def linked(*groups):
     bits = {
         card: sum(1 << other for other in group if other != card)

@@ -1,5 +1,6 @@
 """DevicePoolExecutor. The conformance suite has it place workers on every vendor."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -72,11 +73,12 @@ def test_a_worker_gets_back_what_the_parent_hid_from_itself(on):
         """
         devsel.use("cpu")
         with devsel.DevicePoolExecutor("xpu:4") as pool:
-            look = lambda: (witness.xpu(), os.getenv("JAX_PLATFORMS"))
+            own = lambda: devsel.current().to_dpctl().name
+            look = lambda: (witness.xpu(), own(), os.getenv("JAX_PLATFORMS"))
             witness.report(pool.submit(look).result())
     """,
     )
-    assert result.value == [["card4"], None]
+    assert result.value == [["card4"], "card4", None]
 
 
 def test_the_next_task_goes_to_whoever_is_free(on):
@@ -223,6 +225,56 @@ def test_no_worker_outlives_its_parent(on, number, block):
     (os.killpg if number == signal.SIGINT else os.kill)(parent.pid, number)
     assert parent.wait() == -number
     eventually(lambda: not any(map(is_alive, workers)))
+
+
+def test_ctrl_c_ends_the_running_task_and_spares_the_workers(on):
+    host = on("nvidia")
+    script = host.script(
+        HEAD
+        + """
+        import signal
+        signal.signal(signal.SIGINT, lambda *_: None)
+        with devsel.DevicePoolExecutor("cuda:0,1") as pool:
+            before = set(pool.map(lambda _: meet(2) and os.getpid(), range(2)))
+            task = pool.submit(lambda: (witness.report("running"), time.sleep(600)))
+            error = repr(task.exception())
+            after = set(pool.map(lambda _: meet(2) and os.getpid(), range(8)))
+            witness.report([error, after <= before])
+    """
+    )
+    parent = host.start(sys.executable, script)
+    next_value(parent)
+    os.killpg(parent.pid, signal.SIGINT)
+    assert (next_value(parent), parent.wait()) == (["KeyboardInterrupt()", True], 0)
+
+
+@pytest.mark.parametrize("method", [None, "spawn"])
+def test_a_task_may_start_processes_as_the_program_would(on, method):
+    result = run(
+        on("nvidia"),
+        f"""
+        import multiprocessing
+        multiprocessing.set_start_method({method!r}, force=True)
+        def work():
+            with multiprocessing.Pool(1) as inner:
+                return multiprocessing.get_start_method(), inner.apply(witness.cuda)
+        with devsel.DevicePoolExecutor("cuda:3") as pool:
+            witness.report(pool.submit(work).result())
+    """,
+    )
+    assert result.value == [method or multiprocessing.get_all_start_methods()[0], CUDA[3:4]]
+
+
+def test_a_callback_may_shut_the_pool_down(on):
+    result = run(
+        on("none"),
+        """
+        pool = devsel.DevicePoolExecutor("cpu")
+        pool.submit(meet, 2).add_done_callback(lambda _: witness.report([pool.shutdown()]))
+        pathlib.Path("here-too").touch()
+    """,
+    )
+    assert (result.values, result.stderr) == ([[None]], "")
 
 
 def test_the_progress_bar_counts_items(on):

@@ -186,6 +186,14 @@ def test_a_changed_variable_ends_the_selection_in_force(on):
     assert result.value == cards(1)
 
 
+@pytest.mark.parametrize(("mask", "is_warned"), [("0", True), ("5", False)])
+def test_leaving_what_devsel_gave_by_hand_draws_a_warning(on, mask, is_warned):
+    code = f"; os.environ['CUDA_VISIBLE_DEVICES'] = {mask!r}; devsel.use('0'); witness.report()"
+    result = run(on("nvidia"), code, env={"DEVSEL": "cuda:4,5"})
+    assert result.value == cards(int(mask))
+    assert ("was given cuda:4, cuda:5, but has since changed" in result.stderr) == is_warned
+
+
 @pytest.mark.parametrize("setting", ["JAX_PLATFORMS=cuda", "CUDA_DEVICE_ORDER=PCI_BUS_ID"])
 def test_a_change_that_moves_no_device_does_not(on, setting):
     code = f"; os.environ.update([{setting!r}.split('=')]); devsel.use(default='cpu')"
@@ -199,6 +207,20 @@ def test_a_device_outside_the_allocation_is_refused_by_identity(on):
     code = "; import pickle; devsel.use(pickle.load(open('device', 'rb')))"
     result = run(host, code, env={"CUDA_VISIBLE_DEVICES": "4,5"}, status=1)
     assert "the device at 0000:10:00.0 is not in the allocation" in result.stderr
+
+
+@pytest.mark.parametrize("selector", ["xpu:2,2.1", "xpu:2.1,2,free,count=2"])
+def test_a_card_and_its_own_tile_are_a_repeat(on, selector):
+    result = on("intel").devsel("run", selector, "--wait", "--", "true", status=2)
+    assert "xpu:2.1 is a part of xpu:2" in result.stderr
+
+
+def test_many_tiles_keep_their_order_beside_a_discarding_term(on):
+    code = "; names = [device.name for device in devsel.use('xpu:*.*').devices]"
+    host = on(Machine(intel={"cards": 8, "tiles": 2}))
+    env = {"ONEAPI_DEVICE_SELECTOR": "!opencl:*"}
+    names, seen = run(host, f"{code}; witness.report([names, witness.xpu()])", env=env).value
+    assert names == seen == [f"card{card}.{tile}" for card in range(8) for tile in range(2)]
 
 
 @pytest.mark.parametrize(("mask", "name"), [(None, "cuda:2"), ("2,0,1", "cuda:0")])
@@ -267,9 +289,11 @@ def test_the_mapping_is_logged_and_printed_on_request(on):
             "Driver/library version mismatch. The driver was updated",
         ),
         ("nvidia-lost", {}, "cuda:1", "cuda:1 cannot be used: GPU is lost."),
+        ("nvidia", {"CUDA_VISIBLE_DEVICES": "NoDevFiles"}, "gpu", "No cuda device is left by"),
+        ("amd-igpu", {}, "12:00.0", "0000:12:00.0 is rocm:1, which is integrated"),
         ("nvidia", {"CUDA_VISIBLE_DEVICES": "0," * 9000}, "cuda", "is over 16,384 characters"),
     ],
-    ids=["vendor", "allocation", "range", "mismatch", "lost", "oversized"],
+    ids=["vendor", "allocation", "range", "mismatch", "lost", "hidden", "integrated", "oversized"],
 )
 def test_an_error_says_what_was_asked_what_exists_and_what_to_do(
     on, machine, env, selector, message

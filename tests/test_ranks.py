@@ -101,6 +101,23 @@ def test_twelve_ranks_on_twelve_tiles(on, selector, hierarchy, seen, name):
     assert on("intel").python(code, env=env).value == [seen, name, "card2.1"]
 
 
+@pytest.mark.parametrize("layer", ["runtime", "driver"])
+def test_a_split_keeps_the_written_order_although_intels_variables_cannot(on, layer):
+    launcher = (
+        "devsel",
+        "run",
+        "xpu:5,1,4,rank",
+        "--layer",
+        layer,
+        "--",
+        "env",
+        "LOCAL_WORLD_SIZE=3",
+    )
+    host, job = on("intel"), (sys.executable, "-m", "witness")
+    seen = [host.run(*launcher, f"LOCAL_RANK={n}", *job).value["xpu"] for n in range(3)]
+    assert seen == [["card5"], ["card1"], ["card4"]]
+
+
 @pytest.mark.parametrize(("pick", "seen"), [("", CUDA[4:6]), (",rank", CUDA[5:6])])
 def test_a_script_may_relaunch_itself_as_a_rank(on, pick, seen):
     result = on("nvidia").python(f"""
@@ -112,6 +129,25 @@ def test_a_script_may_relaunch_itself_as_a_rank(on, pick, seen):
             subprocess.run(sys.orig_argv, env=os.environ | {{"LOCAL_RANK": "1"}}, check=True)
     """)
     assert result.value == [CUDA[5], seen]
+
+
+@pytest.mark.parametrize(
+    ("pick", "call", "seen"),
+    [("", "first", CUDA[4:6]), (",rank", "first", CUDA[4:6]), (",rank", "devsel.use()", CUDA[5:6])],
+)
+def test_a_rank_may_be_forked_as_by_a_notebooks_launcher(on, pick, call, seen):
+    result = on("nvidia").python(f"""
+        import os, devsel, witness
+        first = devsel.use("cuda:4,5{pick}")
+        if os.fork() == 0:
+            os.environ.update(LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
+            selection = {call}
+            own = witness.cuda()[int(selection.torch_name[5:])]
+            witness.report([own, witness.identify(selection.device), witness.cuda()])
+        else:
+            os.wait()
+    """)
+    assert result.value == [CUDA[5], CUDA[5], seen]
 
 
 def test_an_inner_rank_does_not_pass_for_the_outer_one_with_its_number(on):
@@ -188,3 +224,12 @@ def test_an_unchanged_script_is_told_that_its_launcher_picked_one_card(on):
     assert result.values == [{"cuda": [CUDA[5]]}] * 2
     assert result.stderr.count("2 local ranks share 1 device (cuda:5)") == 2
     assert "add count=2" in result.stderr
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(("machine", "warnings"), [("nvidia", 0), ("amd", 2)])
+def test_virtual_local_ranks_work_on_nvidia_and_draw_a_warning_elsewhere(on, machine, warnings):
+    command = torchrun(2, "--virtual-local-rank", "-m", "witness")
+    result = on(machine).run(*command, env=LOOPBACK | {"DEVSEL": "gpu:4,5"})
+    assert result.stderr.count("all ranks get the same device") == warnings
+    assert (result.values[0] == result.values[1]) == bool(warnings)

@@ -48,6 +48,9 @@ class Inventory:
         names = [*backends._accelerators(installed=True), "cpu"]
         return [device for name in names for device in self.of(name)]
 
+    def has_gpu(self) -> bool:
+        return any(shown(self.of(name)) for name in VENDORS)
+
     def match(self, term: Term, *, spares: bool = False) -> Match:
         name = self._gpu_vendor(term) if term.backend == "gpu" else term.backend
         if name is None or not self.of(name):
@@ -131,7 +134,8 @@ class Inventory:
             return [f"{finding}. {fix}" for finding, fix in misreadings]
         variables = backends._get(name)._masks_in(self.env) if self.is_present(name) else ()
         masks = [f"{variable}={quoted(self.env[variable])}" for variable in variables]
-        return [f"Numbers count from 0 inside the inherited {listed(masks)}."] if masks else []
+        effect = "Numbers count from 0 inside" if self.of(name) else f"No {name} device is left by"
+        return [f"{effect} the inherited {listed(masks)}."] if masks else []
 
 
 def meant_by(terms: list[Term]) -> list[str]:

@@ -65,6 +65,7 @@ class Match:
         if term.which:
             named = [device for which in term.which for device in numbering.find(which)]
             refuse_repeats(named)
+            _refuse_parts_of_others(named)
             wanted = set(named)
             self._keep(wanted.__contains__, "not named")
             self.candidates = named
@@ -112,6 +113,7 @@ class _Numbering:
     def __init__(self, devices: list[Device], everything: list[Device]) -> None:
         skipped = {device.index for device in everything} - {device.index for device in devices}
         self._devices = devices
+        self._everything = everything
         self._numbers: dict[int, list[Device]] = {}
         self._places: dict[tuple[int, int], Device] = {}
         for device in devices:
@@ -137,11 +139,15 @@ class _Numbering:
             found = [device for device in self._devices if device == which]
             where = which.pci or which.uuid or which._site.key
             return _some(found, f"the device at {where} is not in the allocation")
-        return self._by_uuid(which) if which[3] == "-" else self._by_address(which)
+        named = self._by_uuid(which) if which[3] == "-" else self._by_address(which)
+        return _some(
+            [device for device in named if device in self._devices],
+            f"{which} is {named[0]}, which is integrated or of another type",
+        )
 
     def _by_uuid(self, prefix: str) -> list[Device]:
         found: dict[str, list[Device]] = {}
-        for device in self._devices:
+        for device in self._everything:
             # A card's UUID also names its MIG instances, and a card's prefix outranks its tiles'.
             for uuid in dict.fromkeys((device.uuid or "", device._site.card)):
                 if uuid.lower().startswith(prefix.lower()):
@@ -154,7 +160,7 @@ class _Numbering:
         return _some(next(iter(cards.values()), []), f"no device's UUID starts with {prefix}")
 
     def _by_address(self, address: str) -> list[Device]:
-        found = [d for d in self._devices if d.pci == address and d._site.role != "tile"]
+        found = [d for d in self._everything if d.pci == address and d._site.role != "tile"]
         return _some(found, f"there is no device at {address}")
 
 
@@ -164,6 +170,13 @@ def refuse_repeats(devices: list[Device]) -> None:
         if device in seen:
             raise SelectorError(f"{device} is named twice. Name each device once.")
         seen.add(device)
+
+
+def _refuse_parts_of_others(devices: list[Device]) -> None:
+    cards = {device._site.key: device for device in devices if device._site.role != "tile"}
+    for device in devices:
+        if device._site.role == "tile" and (card := cards.get(device._site.card)):
+            raise SelectorError(f"{device} is a part of {card}. Name the card or its tiles.")
 
 
 def _some(found: list[Device], otherwise: str) -> list[Device]:

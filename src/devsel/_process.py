@@ -6,15 +6,17 @@ import _thread
 import os
 import sys
 
-from devsel import _record, _report, _system
+from devsel import _record, _report, _start, _system
 from devsel._errors import TooLateError
 from devsel._options import Options
 from devsel._ranks import local_rank, too_few
 from devsel._selection import Selection
-from devsel._text import say
+from devsel._text import listed, say
+from devsel.backends import Backend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any, NoReturn
 
     from devsel._claims._locks import Claim
@@ -85,9 +87,11 @@ def use(value: object, default: object, *, hide: bool, **options: Any) -> Select
         apply_pending()
         finder, call = resolver(**options), _report.call_site()
         parents_calls = _record.unpack(finder.live.get(_record.CALLS, "")) or []
-        if call in parents_calls and _is_importing_main():
-            # If the parent gave this worker another mask since, that is what it has.
-            return current() or finder.selection(finder.choose("gpu|cpu"), hide=False)
+        if call in parents_calls:
+            from devsel._children import is_importing_main
+
+            if is_importing_main():  # If the parent gave it another mask since, it has that.
+                return current() or finder.selection(finder.choose("gpu|cpu"), hide=False)
         selection = _use(finder, (finder.given or default) if value is None else value, hide)
         _state.calls = list(dict.fromkeys([*_state.calls, call]))[:_MOST_CALLS]
         if _record.RECORD in os.environ:
@@ -99,7 +103,10 @@ def use(value: object, default: object, *, hide: bool, **options: Any) -> Select
 def apply_pending() -> Selection | None:
     """Apply a DEVSEL that nobody has yet. It becomes the allocation that use() counts inside."""
     text = os.environ.get("DEVSEL", "")
-    if not text.strip().strip("'\"").strip() or text == _state.passed_on:
+    if not text.strip().strip("'\"").strip():
+        return None
+    is_forked_rank = os.getpid() != _start.PID and local_rank(os.environ)
+    if text == _state.passed_on and not is_forked_rank:
         return None
     from devsel import _request
 
@@ -134,6 +141,12 @@ def write(changes: Changes) -> None:
                 os.environ[name] = value
 
 
+def adopt(changes: Changes) -> None:
+    """Complete a new worker's environment, which none of its runtimes has read yet."""
+    write(changes)
+    Backend._settled = _system.environment()
+
+
 def bind_cpus(selection: Selection, options: Options) -> None:
     if options.bind_cpus:
         from devsel import _topology
@@ -157,20 +170,19 @@ def _use(finder: Resolver, value: object, hide: bool) -> Selection:
     return _apply(finder, value, key, hide=hide, as_allocation=False)
 
 
-def _is_importing_main() -> bool:
-    """Whether this is a new worker of multiprocessing, running its parent's script again."""
-    process = sys.modules.get("multiprocessing.process")
-    return process is not None and getattr(process.current_process(), "_inheriting", False)
+def _warnings(finder: Resolver, selection: Selection) -> Iterator[str]:
+    if "multiprocessing" in sys.modules and selection._layer:
+        from devsel._children import out_of_reach
 
-
-def _stale_fork_server() -> str | None:
-    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
-    if getattr(server, "_forkserver_pid", None) is None:
-        return None
-    return (
-        "multiprocessing's fork server is already running, so its new children do not get this "
-        "selection. Select before the first of them, or use the spawn start method."
-    )
+        yield from out_of_reach()
+    given = None if _state.origin or finder.given else _state.selection
+    if given and given._layer:
+        outside = [d for d in selection.devices if d not in given.devices and d.backend != "cpu"]
+        if outside:
+            yield (
+                f"this process was given {given}, but has since changed the visible devices by "
+                f"hand, and now gets {listed(d.pci or d for d in outside)} from outside that."
+            )
 
 
 def _apply(
@@ -187,7 +199,7 @@ def _apply(
             changes[_record.RECORD] = None  # A child has nothing to learn from it.
         origin = {name: finder.live.get(name) for name in changes if name != "DEVSEL"}
         origin = {} if as_allocation else origin | _state.origin
-        _report.warn([*choice.notes, _stale_fork_server() if hide else None])
+        _report.warn([*choice.notes, *_warnings(finder, selection)])
         if choice.claim:
             choice.claim.survive_exec()
         if hide and (runtime := finder.too_late_for(selection)):

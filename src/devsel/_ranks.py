@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from devsel._device import Device, Environment
+    from devsel._device import Changes, Device, Environment
 
 # Launchers nest, as in `srun torchrun`, so the innermost comes first. Rank and size must come
 # from one launcher: there, every worker also inherits SLURM_LOCALID=0.
@@ -68,6 +68,18 @@ def too_few(rank: Rank, devices: list[Device], *, picked: bool) -> str:
         fix = f"The launcher picked for all of them: add count={rank.size or 'N'} to its selector."
     shared = f"{counted(len(devices), 'device')} ({listed(devices)})"
     return f"{ranks} share {shared}; this is {rank}. {fix}"
+
+
+def unheeded_mask(env: Environment, given: Changes, device: Device) -> str | None:
+    """The warning if torchrun has told its ranks apart by a variable that `device` ignores."""
+    mask = "CUDA_VISIBLE_DEVICES"
+    is_virtual = "TORCHELASTIC_RUN_ID" in env and env.get(mask) != given.get(mask)
+    if not is_virtual or device.backend in ("cuda", "cpu") or local_rank(env) is None:
+        return None
+    return (
+        f"torchrun's --virtual-local-rank sets {mask}, which this {device.backend} selection does "
+        "not heed, so all ranks get the same device. Leave it out, and add rank to the selector."
+    )
 
 
 def local_rank(env: Environment) -> Rank | None:

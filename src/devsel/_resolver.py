@@ -193,6 +193,9 @@ class Resolver:
         # Falling past a vendor is right, but not silently when its driver is to blame.
         faults = self.inventory.faults(meant_by([term for terms, _ in failures for term in terms]))
         choice.notes += [f"using {choice.devices[0]}, but {fault}" for fault in faults]
+        is_auto = any(terms[0].backend == "auto" for terms in choice.selector.choices)
+        if is_auto and failures and choice.devices[0].backend == "cpu" and self.inventory.has_gpu():
+            choice.notes.append(f"using cpu, although there are GPUs: {choice.unmet[-1]}")
         return choice
 
     def _wrapping(self, term: Term, devices: list[Device], each: int) -> list[str]:
@@ -223,10 +226,17 @@ class Resolver:
         terms = {}
         for match in choice.matches:
             term = Term(match.candidates[0].backend)
-            split = term.replace(pick="rank", count=match.term.count)
+            order = self._written_order(by_backend(choice.devices)[term.backend])
+            split = term.replace(pick="rank", count=match.term.count, which=order)
             terms[term.backend] = split if match.term.pick == "rank" else term
         layer: Changes = {"DEVSEL_LAYER": "driver"} if self.options.layer == "driver" else {}
         return {"DEVSEL": str(Selector([list(terms.values())])), **layer}
+
+    def _written_order(self, devices: list[Device]) -> list[range]:
+        """Their numbers inside the selection, where its runtime cannot keep their order."""
+        ordered = backends._get(devices[0].backend)._ordered(devices, self.env)
+        numbers = [] if ordered == devices else map(ordered.index, devices)
+        return [range(number, number + 1) for number in numbers]
 
     def _build(self, choice: Choice, devices: list[Device], extra: Changes | None) -> Selection:
         """With `extra` None, nothing is hidden."""

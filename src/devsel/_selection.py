@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+
 from devsel import _record, _system
 from devsel._device import Device, Site, changed
 from devsel._errors import NoDeviceError
+from devsel._ranks import local_rank
 from devsel._text import listed, printable
 
 TYPE_CHECKING = False
@@ -52,12 +55,12 @@ class Selection:
     @property
     def device(self) -> Device:
         """The one to compute on: the first, or this local rank's."""
-        return self._devices[self._own]
+        return self._devices[self._position()]
 
     @property
     def torch_name(self) -> str:
         """What torch calls `device` under this selection, such as "cuda:0"."""
-        if (name := self._torch_names[self._own]) is None:
+        if (name := self._torch_names[self._position()]) is None:
             raise NoDeviceError(
                 f"torch has no name for {self.device}: it uses no OpenCL device, and no integrated "
                 "GPU beside a discrete one. Use to_dpctl(), or select an xpu device alone."
@@ -111,9 +114,13 @@ class Selection:
     def __hash__(self) -> int:
         return hash((*self._devices, self._own))
 
+    def _position(self) -> int:
+        """One that was made before a launcher forked its ranks serves each of them."""
+        return (self if self._seen_by else self._as_seen_by(local_rank(os.environ)))._own
+
     def _summary(self) -> str:
         facts = ", ".join(filter(None, (self.device.name, self.device.pci)))
-        called = self._torch_names[self._own]
+        called = self._torch_names[self._position()]
         return printable(
             (f"{self}; " if self._devices[1:] else "")
             + f"{self.device}"

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
-from devsel import _process, _start, _system  # noqa: F401 (_start notes how the process began)
+from devsel import _process, _report, _system
+from devsel._ranks import unheeded_mask
+from devsel._selection import Selection
 
 
 def start() -> None:
@@ -19,6 +21,8 @@ def start() -> None:
     later = _folders_still_to_come() if _devsel_boot.starting else []
     sys.path += later
     try:
+        if "LOCAL_RANK" in os.environ and (given := Selection._recorded(os.environ)):
+            _report.warn([unheeded_mask(os.environ, given._variables, given.device)])
         if _process.apply_pending() is None:
             _process.current()  # A rank says whether its launcher's selection is enough for all.
     finally:

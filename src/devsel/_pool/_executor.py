@@ -113,9 +113,14 @@ class _Crew:
         self._done = threading.Event()
         # Not `atexit`: multiprocessing would wait for the workers before that ran.
         self._at_exit = multiprocessing.util.Finalize(None, self._finish, exitpriority=20)
-        for worker in self._workers:
-            name = f"devsel {worker.selection}"
-            threading.Thread(target=self._drive, args=(worker,), name=name, daemon=True).start()
+        self._threads = [
+            threading.Thread(
+                target=self._drive, args=[w], name=f"devsel {w.selection}", daemon=True
+            )
+            for w in self._workers
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def submit(self, call: Call) -> Future[Any]:
         future: Future[Any] = Future()
@@ -139,6 +144,8 @@ class _Crew:
                 future.set_exception(self._broken)
 
     def join(self) -> None:
+        if threading.current_thread() in self._threads:  # A callback cannot wait for itself.
+            return
         try:
             self._done.wait()
         except KeyboardInterrupt:

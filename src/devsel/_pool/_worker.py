@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -43,6 +44,7 @@ class Worker:
         self._environment = selection.environ()
         self._setup = setup
         self._bind_cpus = bind_cpus
+        self._start_method = multiprocessing.get_start_method(allow_none=True)
         self._process: Any = None
         self._pipe: Connection[Any, Any] | None = None
 
@@ -60,7 +62,7 @@ class Worker:
             with far_end:
                 process = context.Process(
                     target=_serve,
-                    args=(far_end, os.getpid(), removed, self._bind_cpus),
+                    args=(far_end, os.getpid(), removed, self._bind_cpus, self._start_method),
                     env={**self._environment, "DEVSEL": ""},
                 )
                 process.start()
@@ -124,26 +126,50 @@ def run_chunk(pickled: bytes, chunk: list[tuple[Any, ...]]) -> list[Any]:
     return [function(*row) for row in chunk]
 
 
-def _serve(pipe: Connection[Any, Any], parent: int, removed: list[str], bind_cpus: bool) -> None:
+class _CtrlC:
+    """It ends the running task, as in the standard pool, and leaves an idle worker alone."""
+
+    def __init__(self) -> None:
+        self._in_task = False
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # As in a background job.
+            signal.signal(signal.SIGINT, self._interrupt)
+
+    def __enter__(self) -> None:
+        self._in_task = True
+
+    def __exit__(self, *error: object) -> None:
+        self._in_task = False
+
+    def _interrupt(self, *_: object) -> None:
+        if self._in_task:
+            raise KeyboardInterrupt
+
+
+def _serve(
+    pipe: Connection[Any, Any], parent: int, removed: list[str], bind_cpus: bool, method: str | None
+) -> None:
     _workers.die_with_parent(parent)
     if sys.platform != "win32":  # The pipe's end is how the parent learns of this worker's death.
         os.set_inheritable(pipe.fileno(), False)
         os.register_at_fork(after_in_child=pipe.close)
-    _process.write(dict.fromkeys([*removed, "DEVSEL"]))
-    signal.signal(signal.SIGINT, lambda *_: None)  # The parent decides what Ctrl-C ends.
+    _process.adopt(dict.fromkeys([*removed, "DEVSEL"]))
+    # loky leaves its own in force, under which a task could start no process, nor a DataLoader.
+    multiprocessing.set_start_method(method, force=True)
+    ctrl_c = _CtrlC()
     if selection := _process.current():
         _process.bind_cpus(selection, Options({}, bind_cpus=bind_cpus))
     try:
         while message := pipe.recv_bytes():
-            pipe.send_bytes(_perform(message))
+            pipe.send_bytes(_perform(message, ctrl_c))
     except (EOFError, OSError):  # The parent has gone.
         pass
 
 
-def _perform(message: bytes) -> Any:
+def _perform(message: bytes, ctrl_c: _CtrlC) -> Any:
     try:
-        function, arguments, keywords = pickle.loads(message)
-        return dumps((None, function(*arguments, **keywords)))
+        with ctrl_c:
+            function, arguments, keywords = pickle.loads(message)
+            return dumps((None, function(*arguments, **keywords)))
     except BaseException as error:
         report = traceback.format_exc()
         try:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
+import os
 import subprocess
 import sys
 from typing import TYPE_CHECKING, Any
@@ -26,6 +28,16 @@ __all__ = ["LocalDeviceCluster"]
 # A wildcard would open the cluster to the network, and make Dask look up a route to the outside.
 _LOOPBACK = "127.0.0.1"
 _EXIT_PATIENCE = 15  # seconds
+
+# Tasks name the modules of the program that sends them, so a nanny looks where that does.
+_NANNY = """
+import json, sys
+parent, sys.path[:] = json.loads(sys.argv.pop())
+from devsel._workers import die_with_parent
+die_with_parent(parent)
+from distributed.cli.dask_spec import main
+main()
+"""
 
 
 class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
@@ -53,6 +65,7 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
             "resources": {"GPU": 1},
             "dashboard_address": f"{_LOOPBACK}:0",
             "death_timeout": 60,
+            "silence_logs": logging.WARNING,
             **(worker_options or {}),
         }
         json.dumps(options)  # They cross a command line; better to fail before anything starts.
@@ -68,7 +81,9 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
         }
         try:
             super().__init__(
-                workers=workers, scheduler={"cls": Scheduler, "options": scheduler}, silence_logs=30
+                workers=workers,
+                scheduler={"cls": Scheduler, "options": scheduler},
+                silence_logs=logging.WARNING,
             )
             self.sync(self._await_workers)
         except BaseException:
@@ -105,14 +120,8 @@ class _Worker(ProcessInterface):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         spec = json.dumps({"cls": "distributed.Nanny", "opts": {**nanny, "name": name}})
-        self._command = [
-            sys.executable,
-            "-m",
-            "distributed.cli.dask_spec",
-            scheduler,
-            "--spec",
-            spec,
-        ]
+        parent = json.dumps([os.getpid(), [path for path in sys.path if isinstance(path, str)]])
+        self._command = [sys.executable, "-c", _NANNY, scheduler, "--spec", spec, parent]
         self._env = env
 
     async def start(self) -> None:
