@@ -72,6 +72,23 @@ def test_a_waiter_follows_a_directory_that_has_gone(on, removed):
     assert not is_free(host, "cuda:0,free")
 
 
+def test_a_waiter_outlives_a_directory_that_goes_as_it_writes_its_ticket(on):
+    code = """
+        import os, shutil, sys, devsel
+        cleanings = [lambda: shutil.rmtree(os.environ["DEVSEL_LOCK_DIR"])]
+        def clean(event, arguments):
+            if event == "open" and str(arguments[0]).startswith("new-") and cleanings:
+                cleanings.pop()()
+        sys.addaudithook(clean)
+        devsel.use("cuda:0,free", wait=600)
+    """
+    host = on("nvidia")
+    waiter = host.start(sys.executable, host.script(code))
+    eventually(lambda: waiters(host) or waiter.poll())
+    host.set_nvidia(Machine(IDLE))
+    assert waiter.wait() == 0, waiter.stderr.read()
+
+
 @pytest.mark.parametrize(
     "plant",
     [os.mkfifo, os.mkdir, lambda path: os.symlink("../victim", path)],

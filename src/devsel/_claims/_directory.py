@@ -36,9 +36,12 @@ class Directory:
         self.path = env.get("DEVSEL_LOCK_DIR") or _DEFAULT
         self.descriptor: int = self._find(create=create)
 
+    def is_in_place(self) -> bool:
+        return is_named(self.descriptor, self.path)
+
     def refresh(self) -> None:
         """During a long wait the whole directory may be removed, or moved aside."""
-        if not is_named(self.descriptor, self.path):
+        if not self.is_in_place():
             removed, self.descriptor = self.descriptor, self._find(create=True)
             close(removed)
 

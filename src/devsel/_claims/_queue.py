@@ -89,8 +89,9 @@ class Queue:
             if ticket is not None:
                 _directory.close(ticket)
                 self._remove(f"new-{unique}")
-                if isinstance(error, FileNotFoundError):  # A cleaner was quicker.
-                    return
+            was_cleaned = ticket is not None or not self._directory.is_in_place()
+            if isinstance(error, FileNotFoundError) and was_cleaned:
+                return  # The next look tries again.
             raise self._directory.unusable("", error.strerror) from None
         if self._ticket is not None:
             _directory.close(self._ticket)
