@@ -71,6 +71,23 @@ def test_a_reimport_changes_nothing_whatever_the_calls_were(on, calls, seen, own
     assert result.value == [cards(*seen), CUDA[own]]
 
 
+def test_a_reimport_gives_each_unhidden_call_its_own_device(on):
+    result = run(
+        on("nvidia"),
+        """
+        import multiprocessing
+        models = [devsel.use(selector, hide=False) for selector in ("cuda:0", "cuda:1")]
+        def look():
+            return [witness.cuda()[int(model.torch_name[5:])] for model in models]
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                witness.report(pool.apply(look))
+    """,
+        env={"DEVSEL": "cuda:2,3"},
+    )
+    assert result.value == CUDA[2:4]
+
+
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 @pytest.mark.parametrize(("outer", "inner"), [("4-7", "0"), ("4-7,free,count=2", "free")])
 def test_a_worker_counts_inside_its_parents_selection(on, method, outer, inner):

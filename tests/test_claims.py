@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from jobs import holding, is_free, waiting
+from jobs import WAIT, finish, holding, is_free, waiters, waiting
 from rig.host import next_value
-from rig.machines import BUSY, CUDA, IDLE, Machine
+from rig.machines import BUSY, CUDA, IDLE, UUIDS, Machine
 from support import eventually
 
 
@@ -184,3 +184,48 @@ def test_after_a_respawn_a_forked_child_still_lets_go(on):
     job.kill()
     job.wait()
     assert is_free(host, "cuda:3,free")
+
+
+def test_a_waiting_child_competes_with_all_once_its_parent_lets_go(on):
+    host = on("nvidia-idle")
+    code = "import os, sys, witness; witness.report(dict(os.environ)); sys.stdin.read()"
+    parent = host.start(sys.executable, "-c", code, env={"DEVSEL": "3,free"}, stdin=subprocess.PIPE)
+    inherited = next_value(parent)
+    sibling = holding(host, "free", env=inherited)
+    child = host.hold("free", env=inherited | WAIT)
+    (ticket,) = eventually(lambda: waiters(host))
+    child.send_signal(signal.SIGSTOP)
+    finish(parent)
+    eventually(lambda: is_free(host, "3,free"))
+    stranger = holding(host, "3,free")
+    finish(sibling)
+    child.send_signal(signal.SIGCONT)
+    eventually(lambda: ticket.read_text() == f"cuda-{UUIDS[3]}")
+    finish(stranger)
+    assert next_value(child) == {"cuda": [CUDA[3]]}
+    assert not is_free(host, "3,free")
+
+
+@pytest.mark.parametrize(("given", "status"), [("looked", 1), ("ended", 1), ("held", 0)])
+def test_free_given_again_is_a_no_op_only_while_its_claim_stands(on, given, status):
+    result = on("nvidia-idle").python(f"""
+        import subprocess, sys, devsel, witness
+        looked = devsel.resolve("cuda:free")
+        with devsel.claim("cuda:free") as ended:
+            pass
+        with devsel.claim("cuda:free") as held:
+            child = [sys.executable, "-c", "import devsel; devsel.use('cuda:free')"]
+            witness.report([subprocess.run(child, env={given}.environ()).returncode])
+    """)
+    assert (result.value, "BusyError" in result.stderr) == ([status], bool(status))
+
+
+def test_a_block_that_is_claimed_again_after_a_respawn_has_room_for_children(on):
+    result = on("nvidia-idle").python("""
+        import subprocess, sys, devsel, witness
+        witness.seen()
+        with devsel.claim("cuda:3,free") as selection:
+            devsel.use(selection)
+            subprocess.run(["devsel", "run", "free", "--", sys.executable, "-m", "witness"])
+    """)
+    assert result.values == [{"cuda": [CUDA[3]]}]

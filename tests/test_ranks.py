@@ -74,6 +74,7 @@ def test_every_launcher(on, env):
         ("auto", rank(1, 4), (1, list(range(8)), False)),
         ("cuda:rank", SLURM | rank(0, 1), (2, [2, 3], False)),
         ("auto", rank(0, 1), (5, [5], False)),
+        ("auto", {"LOCAL_RANK": 0, "WORLD_SIZE": 1}, (5, [5], False)),
         ("cuda:best,count=2", rank(1, 4), (5, [5, 2], False)),
     ],
     ids=str,
@@ -133,7 +134,12 @@ def test_a_script_may_relaunch_itself_as_a_rank(on, pick, seen):
 
 @pytest.mark.parametrize(
     ("pick", "call", "seen"),
-    [("", "first", CUDA[4:6]), (",rank", "first", CUDA[4:6]), (",rank", "devsel.use()", CUDA[5:6])],
+    [
+        ("", "first", CUDA[4:6]),
+        (",rank", "first", CUDA[4:6]),
+        (",rank", "devsel.use(first)", CUDA[4:6]),
+        (",rank", "devsel.use()", CUDA[5:6]),
+    ],
 )
 def test_a_rank_may_be_forked_as_by_a_notebooks_launcher(on, pick, call, seen):
     result = on("nvidia").python(f"""
@@ -148,6 +154,41 @@ def test_a_rank_may_be_forked_as_by_a_notebooks_launcher(on, pick, call, seen):
             os.wait()
     """)
     assert result.value == [CUDA[5], CUDA[5], seen]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("argument", ["", "'cuda:5,4,rank'"])
+def test_a_worker_may_make_itself_a_rank(on, method, argument):
+    code = f"""
+        import multiprocessing, os, devsel, witness
+        def work():
+            os.environ.update(LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
+            assert devsel.use({argument}) is devsel.use({argument})
+            witness.report()
+        if __name__ == "__main__":
+            multiprocessing.get_context({method!r}).Process(target=work).start()
+    """
+    assert on("nvidia").python(code, env={"DEVSEL": "cuda:5,4,rank"}).values == [
+        {"cuda": [CUDA[4]]}
+    ]
+
+
+def test_a_launcher_that_chooses_without_hiding_still_passes_the_split_on(on):
+    code = """
+        import os, subprocess, sys, devsel
+        devsel.use("cuda:0", hide=False)
+        for rank in "012":
+            env = os.environ | {"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "3"}
+            subprocess.run([sys.executable, "-m", "witness"], env=env)
+    """
+    result = on("nvidia").python(code, env={"DEVSEL": "cuda:4-6,rank"})
+    assert (result.values, result.stderr) == ([{"cuda": [card]} for card in CUDA[4:7]], "")
+
+
+def test_ranks_that_outnumber_a_split_are_not_told_to_add_a_count(on):
+    job = "env", "LOCAL_RANK=0", "LOCAL_WORLD_SIZE=3", sys.executable, "-c", ""
+    warning = on("nvidia").devsel("run", "cuda:4,5,rank", "--", *job).stderr
+    assert warning.endswith("Select more devices, or start fewer ranks.\n")
 
 
 def test_an_inner_rank_does_not_pass_for_the_outer_one_with_its_number(on):

@@ -64,10 +64,29 @@ def test_it_begins_again_as_it_began(on):
     assert result.stdout == f"flushed flushed a:x 1 a b False ['{CUDA[2]}']\n"
 
 
+def test_an_argument_is_not_taken_for_the_script(on):
+    host = on("nvidia")
+    script = host.folder / host.script(
+        f"{LATE}; import os; witness.report(os.getcwd())", "bin/train"
+    )
+    assert host.run(sys.executable, script, "train").values == [CARD, str(host.folder)]
+
+
+def test_stdout_may_be_the_programs_own_object(on):
+    tee = "import sys, types; sys.stdout = types.SimpleNamespace(write=len, flush=int)"
+    assert on("nvidia").python(f"{tee}; {LATE}").values == [CARD]
+
+
 def test_a_devsel_that_the_program_sets_is_applied_once(on):
     code = "import os, witness; witness.seen(); os.environ['DEVSEL'] = 'cuda:1,0'; import devsel"
     result = on("nvidia").python(f"{code}; witness.report([witness.cuda(), os.getenv('DEVSEL')])")
     assert result.values == [[[CUDA[1], CUDA[0]], None]]
+
+
+def test_one_set_after_the_import_is_applied_by_use_with_its_options(on):
+    code = "import os, devsel, witness; witness.seen(); os.environ['DEVSEL'] = '2'; devsel.use({})"
+    assert on("nvidia").python(code.format("") + "; witness.report()").values == [CARD]
+    assert "turned off" in on("nvidia").python(code.format("respawn=False"), status=1).stderr
 
 
 def test_it_counts_inside_devsel_before_and_after(on):

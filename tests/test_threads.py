@@ -123,3 +123,24 @@ def test_a_child_forked_during_a_claim_keeps_none_of_it(on):
     """,
     )
     assert result.value == CUDA
+
+
+def test_a_fork_and_a_starting_worker_do_not_wait_for_each_other(on):
+    """logging holds its own lock across a fork, and loky logs as it starts a worker."""
+    result = run(
+        on("nvidia"),
+        """
+        import faulthandler, logging, multiprocessing, time
+        from devsel import DevicePoolExecutor
+        faulthandler.dump_traceback_later(120, exit=True)
+        logger = multiprocessing.get_logger()
+        with DevicePoolExecutor("cuda:0-3") as pool:
+            task = pool.submit(witness.cuda)
+            while not task.done():
+                logger.setLevel(logging.ERROR)  # The next message then needs logging's lock.
+                if os.fork() == 0:
+                    os._exit(0)
+        witness.report(task.result())
+    """,
+    )
+    assert result.value[0] in CUDA[:4]

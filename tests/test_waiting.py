@@ -93,16 +93,16 @@ def test_what_can_never_be_met_does_not_wait(on, selector):
     on("nvidia-exclusive").devsel("run", selector, "--wait", "--", "true", status=69)
 
 
-@pytest.mark.parametrize("call", ["claim", "DevicePoolExecutor"])
-def test_nor_does_what_this_process_has_taken_for_itself(on, call):
+@pytest.mark.parametrize(("call", "own"), [("claim", "0.1"), ("DevicePoolExecutor", "0")])
+def test_nor_does_what_this_process_has_taken_for_itself(on, call, own):
     code = f"""
         import devsel
-        devsel.use("cuda:0,free")
-        with devsel.{call}("cuda:0,1,free,count=2", wait=True):
+        devsel.use("xpu:{own},free")
+        with devsel.{call}("xpu:0,1,free,count=2", wait=True):
             pass
     """
-    error = on("nvidia-idle").python(code, status=1).stderr
-    assert "devsel.BusyError: too few devices are free for 'cuda:0,1,free,count=2':" in error
+    error = on("intel").python(code, status=1).stderr
+    assert "devsel.BusyError: too few devices are free for 'xpu:0,1,free,count=2':" in error
     assert "This process's own use() holds what is missing" in error
 
 

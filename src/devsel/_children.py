@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import sys
 
+from devsel._device import Device, Site
+from devsel._errors import NoDeviceError
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+
+    from devsel._resolver import Resolver
+    from devsel._selection import Selection
 
 _REUSED = {"joblib": "joblib.externals.loky.reusable_executor", "loky": "loky.reusable_executor"}
 
@@ -15,6 +21,22 @@ def is_importing_main() -> bool:
     """Whether this is a new worker of multiprocessing, running its parent's script again."""
     process = sys.modules.get("multiprocessing.process")
     return process is not None and getattr(process.current_process(), "_inheriting", False)
+
+
+def as_in_parent(
+    finder: Resolver, in_force: Selection | None, unhidden: list[tuple[str, str]]
+) -> Selection:
+    """What a call that is imported again gives: its `unhidden` devices, or the selection in force.
+
+    If the parent has given this worker another mask since, that is what it has.
+    """
+    devices = [Device(backend, 0)._at(Site(key)) for backend, key in unhidden]
+    if devices and not (in_force and in_force.devices == devices):
+        try:
+            return finder.selection(finder.choose(devices), hide=False)
+        except NoDeviceError:  # A later call hid them.
+            pass
+    return in_force or finder.selection(finder.choose("gpu|cpu"), hide=False)
 
 
 def out_of_reach() -> Iterator[str]:

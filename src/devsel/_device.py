@@ -113,10 +113,14 @@ class Device(_Value):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Device):
             return NotImplemented
-        return (self.backend, self._site.key) == (other.backend, other._site.key)
+        return self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash((self.backend, self._site.key))
+        return hash(self._identity)
+
+    @property
+    def _identity(self) -> tuple[str, str]:
+        return self.backend, self._site.key
 
     def _at(self, site: Site, **fields: Any) -> Device:
         """A copy at another site, with some fields replaced."""

@@ -136,3 +136,17 @@ def open_ledger(env: Environment, leases: str, held: Claim | None, *, create: bo
     from devsel._claims import Ledger  # On Windows, this import is the error.
 
     return Ledger(env, leases, held, create=create)
+
+
+def are_leased(devices: list[Device], leases: str, env: Environment) -> bool:
+    """Whether claims among `leases` still stand on all these accelerators."""
+    if not (wanted := [device for device in devices if device.backend != "cpu"]):
+        return True
+    try:
+        ledger = open_ledger(env, leases, None, create=False)
+    except DevselError:
+        return False
+    try:
+        return all(ledger.target(device).depth for device in wanted)
+    finally:
+        ledger.close()

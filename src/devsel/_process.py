@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from devsel import _record, _report, _start, _system
+from devsel import _record, _report, _system
 from devsel._errors import TooLateError
 from devsel._options import Options
 from devsel._ranks import local_rank, too_few
@@ -17,14 +17,18 @@ from devsel.backends import Backend
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+    from contextlib import AbstractContextManager
     from typing import Any, NoReturn
 
     from devsel._claims._locks import Claim
     from devsel._device import Changes
     from devsel._resolver import Choice, Resolver
 
+    # Where use() was called and with what text, and the backend and key of each device it gave.
+    Calls = dict[tuple[str, str], list[tuple[str, str]]]
 
-_MOST_CALLS = 64
+
+_MOST_CALLS, _LONGEST_CALL = 64, 200  # They travel in a variable.
 
 
 class _State:
@@ -38,10 +42,12 @@ class _State:
         self.origin: Changes = {}  # The variables as the first use() found them.
         self.claim: Claim | None = None  # The last use()'s.
         self.lifelong_claim: Claim | None = None  # DEVSEL's.
-        self.calls: list[str] = []  # Where use() was called.
+        self.calls: Calls = {}
         self.respawned = False
         # A use() may hold it for as long as it waits, so those who only look never take it.
         self.selecting = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
+        # Always taken before `_system.indivisible`, and a fork does not wait for it.
+        self.writing = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
 
 
 _state = _State()
@@ -66,7 +72,7 @@ def current() -> Selection | None:
         return None
     rank = local_rank(env)
     seen = selection._as_seen_by(rank)
-    with _system.indivisible:
+    with _state.writing:
         if _state.selection is not own:  # Another thread has selected meanwhile.
             return seen
         _state.selection = seen
@@ -77,44 +83,44 @@ def current() -> Selection | None:
     options = Options(env)
     _report.mapping("inherited", seen, rank, verbose=options.verbose)
     if rank.wraps(len(seen.devices)) and seen.device.backend != "cpu":
-        _report.warn([too_few(rank, seen.devices, picked=seen._by_rank)])
+        _report.warn([too_few(rank, seen.devices, picked=seen._is_picked)])
     bind_cpus(seen, options)
     return seen
 
 
 def use(value: object, default: object, *, hide: bool, **options: Any) -> Selection:
     with _state.selecting:
-        apply_pending()
-        finder, call = resolver(**options), _report.call_site()
-        parents_calls = _record.unpack(finder.live.get(_record.CALLS, "")) or []
-        if call in parents_calls:
-            from devsel._children import is_importing_main
+        apply_pending(**options)
+        finder, site = resolver(**options), _report.call_site()
+        call = site, value[:_LONGEST_CALL] if isinstance(value, str) else ""
+        parents_calls: Calls = _record.unpack(finder.live.get(_record.CALLS, "")) or {}
+        if any(site == theirs for theirs, _ in parents_calls):
+            from devsel import _children
 
-            if is_importing_main():  # If the parent gave it another mask since, it has that.
-                return current() or finder.selection(finder.choose("gpu|cpu"), hide=False)
+            if _children.is_importing_main():
+                unhidden = [] if hide else parents_calls.get(call, [])
+                return _children.as_in_parent(finder, current(), unhidden)
         selection = _use(finder, (finder.given or default) if value is None else value, hide)
-        _state.calls = list(dict.fromkeys([*_state.calls, call]))[:_MOST_CALLS]
+        if len(_state.calls) < _MOST_CALLS:
+            _state.calls[call] = [] if hide else [d._identity for d in selection.devices]
         if _record.RECORD in os.environ:
-            calls = list(dict.fromkeys([*_state.calls, *parents_calls]))[:_MOST_CALLS]
+            calls = dict(list((parents_calls | _state.calls).items())[-_MOST_CALLS:])
             write({_record.CALLS: _record.pack(calls)})
         return selection
 
 
-def apply_pending() -> Selection | None:
+def apply_pending(**options: Any) -> Selection | None:
     """Apply a DEVSEL that nobody has yet. It becomes the allocation that use() counts inside."""
     text = os.environ.get("DEVSEL", "")
-    if not text.strip().strip("'\"").strip():
-        return None
-    is_forked_rank = os.getpid() != _start.PID and local_rank(os.environ)
-    if text == _state.passed_on and not is_forked_rank:
+    if not text.strip().strip("'\"").strip() or text == _state.passed_on:
         return None
     from devsel import _request
 
-    finder, key = resolver(), _request.key(text)
+    finder, key = resolver(**options), _request.key(text)
     if _state.respawned and (in_force := current()) and in_force._key == key:
         write({"DEVSEL": _state.passed_on})  # The program has set it again, in its second life.
         return in_force
-    if finder.given and finder.given.changes.get("DEVSEL") == text:
+    if finder.given and finder.given._split == text:
         key = finder.given._key  # A launcher's split is still the launcher's selector.
     return _apply(finder, text, key, hide=True, as_allocation=not _state.origin)
 
@@ -133,12 +139,17 @@ def resume() -> None:
 
 
 def write(changes: Changes) -> None:
-    with _system.indivisible:
+    with _state.writing, _system.indivisible:
         for name, value in changes.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def no_writing() -> AbstractContextManager[object]:
+    """A block in which devsel leaves `os.environ` alone, for a library that reads it piecemeal."""
+    return _state.writing
 
 
 def adopt(changes: Changes) -> None:
@@ -159,7 +170,11 @@ def _use(finder: Resolver, value: object, hide: bool) -> Selection:
 
     in_force, is_given = current(), not _state.origin
     key = finder.given._key if finder.given and value is finder.given else _request.key(value)
-    if in_force and in_force._key == key and (value is finder.given or in_force._fits(finder.rank)):
+    if in_force is None or in_force._key != key:
+        return _apply(finder, value, key, hide=hide, as_allocation=False)
+    if is_given and finder.rank and in_force._split:  # It has become a rank since it started.
+        value = in_force._split
+    elif value is finder.given or finder.would_repeat(value, in_force):
         layer = finder.options.layer if hide else ""
         # What DEVSEL or a parent hid cannot be shown again, and either layer hides it.
         if layer == in_force._layer or (is_given and in_force._layer and layer != "driver"):
@@ -171,7 +186,8 @@ def _use(finder: Resolver, value: object, hide: bool) -> Selection:
 
 
 def _warnings(finder: Resolver, selection: Selection) -> Iterator[str]:
-    if "multiprocessing" in sys.modules and selection._layer:
+    moves = any(finder.live.get(name) != value for name, value in selection._variables.items())
+    if moves and "multiprocessing" in sys.modules:
         from devsel._children import out_of_reach
 
         yield from out_of_reach()
@@ -197,6 +213,8 @@ def _apply(
         changes = selection._environment()
         if not (hide or selection._by_rank or _record.RECORD in finder.live):
             changes[_record.RECORD] = None  # A child has nothing to learn from it.
+        if not hide and finder.given and not finder.rank:
+            changes["DEVSEL"] = finder.given._split
         origin = {name: finder.live.get(name) for name in changes if name != "DEVSEL"}
         origin = {} if as_allocation else origin | _state.origin
         _report.warn([*choice.notes, *_warnings(finder, selection)])
@@ -207,7 +225,7 @@ def _apply(
     except BaseException:
         choice.release(keep=_state.claim)
         raise
-    with _system.indivisible:
+    with _state.writing, _system.indivisible:
         write(changes)
         if _state.claim:
             _state.claim.release(keep=choice.claim)

@@ -93,6 +93,8 @@ def _launcher_ranks(env: Environment) -> Iterator[Rank]:
         if (index := _number(env, source)) is None:
             continue
         size = next(filter(None, (_number(env, name) for name in sizes)), None)
+        if source == "LOCAL_RANK" and size is None and _number(env, "WORLD_SIZE") == 1:
+            size = 1
         if source == "FLUX_TASK_LOCAL_ID":  # It gives no local size, but one task a node shows.
             tasks = _number(env, "FLUX_JOB_SIZE")
             size = 1 if tasks and tasks == _number(env, "FLUX_JOB_NNODES") else None

@@ -79,7 +79,7 @@ class Resolver:
         if isinstance(value, Selection):
             self._count_inside(value)
             self._leases = value._leases or self._leases
-            self._split = value.changes.get("DEVSEL")
+            self._split = value._split
         choices = [plain for terms in selector.choices for plain in self._without_auto(terms)]
         choice: Choice | None
         if claim == "all" or any(term.by_load for terms in choices for term in terms):
@@ -99,6 +99,20 @@ class Resolver:
     def worker_selection(self, choice: Choice, devices: list[Device]) -> Selection:
         """What gives a worker `devices` for its own."""
         return self._build(choice, devices, {})._made_by("", self.rank, by_rank=False, private=True)
+
+    def would_repeat(self, value: object, in_force: Selection) -> bool:
+        """Whether `value`, which is the request that made `in_force`, has nothing to add to it."""
+        if isinstance(value, Selection):
+            return value._leases in ("", in_force._leases) and in_force._fits(self.rank)
+        if not in_force._by_rank:
+            return True
+        terms = (term for terms in _request.read(value, self.live).choices for term in terms)
+        if in_force._fits(self.rank) and any(term.pick == "free" for term in terms):
+            from devsel._picker import are_leased
+
+            # A parent may only have looked, or have let go since.
+            return are_leased(in_force.devices, in_force._leases, self.env)
+        return in_force._fits(self.rank)
 
     def too_late_for(self, selection: Selection) -> str | None:
         return _variables.too_late(
@@ -210,7 +224,7 @@ class Resolver:
             )
             if came_bound or (names_its_own and not term.pick):
                 return []
-        return [too_few(rank, devices, picked=bool(self.given and self.given._by_rank))]
+        return [too_few(rank, devices, picked=bool(self.given and self.given._is_picked))]
 
     def _no_device(self, selector: Selector, failures: Failures) -> NoDeviceError:
         head = f"cannot select {quoted(str(selector))}:"

@@ -8,6 +8,7 @@ import sys
 from devsel import _start, _system
 from devsel._device import changed
 from devsel._errors import TooLateError
+from devsel._text import flush_output
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,9 +19,7 @@ if TYPE_CHECKING:
 
 def respawn(changes: Changes) -> NoReturn:
     """Begin again as this process began, so that nothing the program did is applied twice."""
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        if stream is not None and not stream.closed:
-            stream.flush()
+    flush_output()
     # Never the C environment, into which runtimes write variables of their own.
     env = changed(_system.starting_environment() or _start.ENVIRONMENT, changes)
     here = _start.working_directory()
@@ -42,6 +41,8 @@ def _first_directory() -> str | None:
     script = getattr(main, "__file__", None) or ""
     if getattr(main, "__spec__", None) is None:
         for argument in sys.orig_argv[1:]:
+            if argument == script:  # What follows is the script's own arguments.
+                break
             if script.endswith(os.sep + argument):
                 return script.removesuffix(argument)
     return _start.DIRECTORY

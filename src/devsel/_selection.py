@@ -109,10 +109,19 @@ class Selection:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Selection):
             return NotImplemented
-        return (self._devices, self._own) == (other._devices, other._own)
+        return (self._devices, self.device) == (other._devices, other.device)
 
     def __hash__(self) -> int:
-        return hash((*self._devices, self._own))
+        return hash(tuple(self._devices))
+
+    @property
+    def _split(self) -> str | None:
+        """The selector that it leaves to its ranks, which count inside it."""
+        return self._changes.get("DEVSEL")
+
+    @property
+    def _is_picked(self) -> bool:
+        return self._by_rank and not self._split
 
     def _position(self) -> int:
         """One that was made before a launcher forked its ranks serves each of them."""

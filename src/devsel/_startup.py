@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from devsel import _process, _report, _system
+from devsel import _process, _report, _start, _system  # noqa: F401 (_start notes how we began)
 from devsel._ranks import unheeded_mask
 from devsel._selection import Selection
 

@@ -42,3 +42,12 @@ def say(message: str) -> None:
     if sys.stderr is not None:
         sys.stderr.write(f"devsel: {message}\n")  # One write, since ranks share the stream.
         sys.stderr.flush()
+
+
+def flush_output() -> None:
+    """A stream may be closed, missing, or a program's own object with nothing but `write`."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        try:
+            stream.flush()  # type: ignore[union-attr]
+        except (AttributeError, OSError, ValueError):
+            pass

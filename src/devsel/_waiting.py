@@ -51,7 +51,7 @@ class Wait:
         facts = self._picker.facts
         plans = [[m for m in matches if m.term.pick == "free"] for matches in self._picker.unmet]
         candidates = [(m, device) for plan in plans for m in plan for device in m.candidates]
-        own = {device for _, device in candidates if self._kept and self._kept.covering(device)}
+        own = {device for _, device in candidates if self._kept and self._kept.overlaps(device)}
         if not _any_met(plans, own):
             raise self._busy(
                 "This process's own use() holds what is missing, so no wait would end. "

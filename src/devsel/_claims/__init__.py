@@ -30,6 +30,7 @@ class Ledger:
         self.queue = Queue(self.directory)
         self.faults: dict[Device, _directory.UnusableError] = {}
         self._held = held or Claim()
+        self._leases = leases
         self._depths = _locks.depths(leases, self.directory)
         self._targets: dict[Device, Target] = {}
         self._gate: int | None = None
@@ -83,7 +84,7 @@ class Ledger:
         return claim, refusal
 
     def wait_for(self, devices: Iterable[Device]) -> None:
-        self.directory.refresh()
+        self._refresh()
         self.queue.wait_for({mark for device in devices for mark in self.target(device).marks})
 
     def enter_gate(self) -> None:
@@ -91,7 +92,7 @@ class Ledger:
 
         The device locks exclude without it. A process that is stopped inside is not waited for.
         """
-        self.directory.refresh()
+        self._refresh()
         try:
             self._gate = self.directory.open("gate.lock")
         except _directory.UnusableError:
@@ -104,6 +105,12 @@ class Ledger:
         if self._gate is not None:
             _directory.close(self._gate)
             self._gate = None
+
+    def _refresh(self) -> None:
+        """During a wait an ancestor's claim may end, and then this process competes with all."""
+        self.directory.refresh()
+        if (depths := _locks.depths(self._leases, self.directory)) != self._depths:
+            self._depths, self._targets = depths, {}
 
     def _take(self, device: Device, claim: Claim) -> bool:
         if held := self._held.covering(device):

@@ -56,6 +56,11 @@ class Claim:
         """The lock that is held on this device, or on its card."""
         return {key: self.locks[key] for key in _keys(device) if self.holds(key)}
 
+    def overlaps(self, device: Device) -> bool:
+        """Whether a lock is held on this device, on its card, or on a part of it."""
+        part = f"{_keys(device)[0]}+"
+        return bool(self.covering(device)) or any(key.startswith(part) for key in self.locks)
+
     def descriptors(self, devices: list[Device]) -> list[int]:
         return [d for device in devices for _, held in self.covering(device).values() for d in held]
 

@@ -102,9 +102,8 @@ def run(selector: str, command: list[str], *, keep_going: bool, **options: Any) 
             if not keep_going:
                 _stop(copies)
                 break
-    if not _ENDING.isdisjoint(
-        received
-    ):  # Copies that were asked to end get all the time they need.
+    # Copies that were asked to end get all the time that they need.
+    if not _ENDING.isdisjoint(received):
         for copy in copies:
             copy.gone.wait()
     relay.finish()

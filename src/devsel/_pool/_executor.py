@@ -183,10 +183,11 @@ class _Crew:
             worker.stop()
             with self._lock:
                 self._working -= 1
-                if not self._working:
-                    self._deal.release()
-                    self._at_exit.cancel()
-                    self._done.set()
+                is_last = not self._working
+            if is_last:
+                self._deal.release()
+                self._at_exit.cancel()
+                self._done.set()
 
     def _perform(self, worker: Worker, future: Future[Any], call: Call) -> None:
         if not future.set_running_or_notify_cancel():

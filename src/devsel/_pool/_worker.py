@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 from cloudpickle import dumps
 from loky.backend import get_context
 
-from devsel import _process, _system, _workers
+from devsel import _process, _workers
 from devsel._errors import WorkerError
 from devsel._options import Options
+from devsel._text import flush_output
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -54,8 +55,8 @@ class Worker:
             return
         self.stop()
         context = get_context("loky")
-        # loky reads os.environ, and makes the far end inheritable, which no other child may get.
-        with _system.indivisible:
+        # loky reads os.environ, and makes the far end inheritable, which no sibling may get.
+        with _process.no_writing():
             # It can add variables but not remove them, so the worker does that first thing.
             removed = [name for name in os.environ if name not in self._environment]
             self._pipe, far_end = context.Pipe()
@@ -179,6 +180,4 @@ def _perform(message: bytes, ctrl_c: _CtrlC) -> Any:
             return dumps((report, stand_in))
         return reply
     finally:
-        for stream in (sys.stdout, sys.stderr):
-            if stream is not None and not stream.closed:
-                stream.flush()
+        flush_output()
