@@ -172,9 +172,10 @@ def _use(finder: Resolver, value: object, hide: bool) -> Selection:
     key = finder.given._key if finder.given and value is finder.given else _request.key(value)
     if in_force is None or in_force._key != key:
         return _apply(finder, value, key, hide=hide, as_allocation=False)
+    has_claim = bool(_state.claim or _state.lifelong_claim)
     if is_given and finder.rank and in_force._split:  # It has become a rank since it started.
         value = in_force._split
-    elif value is finder.given or finder.would_repeat(value, in_force):
+    elif value is finder.given or finder.would_repeat(value, in_force, has_claim=has_claim):
         layer = finder.options.layer if hide else ""
         # What DEVSEL or a parent hid cannot be shown again, and either layer hides it.
         if layer == in_force._layer or (is_given and in_force._layer and layer != "driver"):

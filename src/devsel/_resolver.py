@@ -100,19 +100,21 @@ class Resolver:
         """What gives a worker `devices` for its own."""
         return self._build(choice, devices, {})._made_by("", self.rank, by_rank=False, private=True)
 
-    def would_repeat(self, value: object, in_force: Selection) -> bool:
+    def would_repeat(self, value: object, in_force: Selection, *, has_claim: bool) -> bool:
         """Whether `value`, which is the request that made `in_force`, has nothing to add to it."""
+        if not in_force._fits(self.rank):
+            return False
         if isinstance(value, Selection):
-            return value._leases in ("", in_force._leases) and in_force._fits(self.rank)
-        if not in_force._by_rank:
+            return value._leases in ("", in_force._leases)
+        if has_claim or not in_force._by_rank:
             return True
         terms = (term for terms in _request.read(value, self.live).choices for term in terms)
-        if in_force._fits(self.rank) and any(term.pick == "free" for term in terms):
-            from devsel._picker import are_leased
+        if not any(term.pick == "free" for term in terms):
+            return True
+        from devsel._picker import are_leased
 
-            # A parent may only have looked, or have let go since.
-            return are_leased(in_force.devices, in_force._leases, self.env)
-        return in_force._fits(self.rank)
+        # The parent that picked may only have looked, or have let go since.
+        return are_leased(in_force.devices, in_force._leases, self.env)
 
     def too_late_for(self, selection: Selection) -> str | None:
         return _variables.too_late(
