@@ -1,5 +1,7 @@
 """Jobs that hold devices, or wait for them."""
 
+import glob
+
 from rig.host import next_value
 from support import eventually
 
@@ -31,4 +33,5 @@ def is_free(host, selector, **options):
 
 
 def waiters(host):
-    return sorted(host.locks.glob("wait-*"))
+    """`Path.glob` would raise if the directory went as it looked."""
+    return [host.locks / name for name in sorted(glob.glob("wait-*", root_dir=host.locks))]
