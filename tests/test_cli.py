@@ -314,6 +314,7 @@ def test_doctor_finds_nothing_where_nothing_is_wrong(on, machine, env):
         ("none", {"DEVSEL": "cuda:0"}, "DEVSEL stops every Python program"),
         ("none", {"DEVSEL_WAIT": "soon"}, "DEVSEL_WAIT is 'soon'"),
         ("none", {"DEVSEL_LOCK_DIR": "/proc/none"}, "cannot keep claims"),
+        ("none", {"DEVSEL_LOCK_DIR": "locks"}, "different folders"),
     ],
     ids=str,
 )

@@ -106,9 +106,11 @@ def test_a_planted_file_costs_only_its_card(on, plant):
     assert not (host.folder / "victim").exists()
 
 
-def test_an_unusable_directory_stops_free_and_warns_best(on):
+@pytest.mark.parametrize("path", ["{folder}/file", "locks", "~/locks"])
+def test_an_unusable_directory_stops_free_and_warns_best(on, path):
     host = on("nvidia")
-    host.locks.touch()
+    (host.folder / "file").touch()
+    host.env["DEVSEL_LOCK_DIR"] = path.format(folder=host.folder)
     assert "DEVSEL_LOCK_DIR" in host.devsel("run", "free|cpu", "--", "true", status=1).stderr
     for selector in ("best", "auto"):
         result = host.run(sys.executable, "-m", "witness", env={"DEVSEL": selector})

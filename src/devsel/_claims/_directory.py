@@ -34,6 +34,11 @@ class UnusableError(DevselError):
 class Directory:
     def __init__(self, env: Environment, *, create: bool) -> None:
         self.path = env.get("DEVSEL_LOCK_DIR") or _DEFAULT
+        if not os.path.isabs(self.path):
+            raise UnusableError(
+                f"DEVSEL_LOCK_DIR is {quoted(self.path)}, so jobs started in different folders "
+                "would take the same device. Give a path that begins with /."
+            )
         self.descriptor: int = self._find(create=create)
 
     def is_in_place(self) -> bool:
