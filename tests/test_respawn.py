@@ -89,6 +89,21 @@ def test_one_set_after_the_import_is_applied_by_use_with_its_options(on):
     assert "turned off" in on("nvidia").python(code.format("respawn=False"), status=1).stderr
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "devices()",
+        "resolve('cuda:0')",
+        "claim('cuda:best').__enter__()",
+        "DevicePoolExecutor('cuda:0').shutdown()",
+    ],
+)
+def test_other_calls_say_that_they_ignore_it_until_then(on, call):
+    code = "import os, devsel; os.environ['DEVSEL'] = 'cuda:4-7,rank'; {}; devsel." + call
+    assert "this call ignores it" in on("nvidia").python(code.format("pass")).stderr
+    assert on("nvidia").python(code.format("devsel.use()")).stderr == ""
+
+
 def test_it_counts_inside_devsel_before_and_after(on):
     result = on("nvidia").python(LATE, env={"DEVSEL": "cuda:7,6,5"})
     assert result.values == [{"cuda": [CUDA[5]]}]

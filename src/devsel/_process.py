@@ -11,7 +11,7 @@ from devsel._errors import TooLateError
 from devsel._options import Options
 from devsel._ranks import local_rank, too_few
 from devsel._selection import Selection
-from devsel._text import listed, say
+from devsel._text import listed, quoted, say
 from devsel.backends import Backend
 
 TYPE_CHECKING = False
@@ -56,12 +56,11 @@ if sys.platform != "win32":
 
 
 def resolver(**options: Any) -> Resolver:
-    """One that counts from where this process's first use() did."""
-    from devsel._resolver import Resolver
-
-    with _system.indivisible:
-        env, origin, held = os.environ.copy(), dict(_state.origin), _state.claim
-    return Resolver(env, Options(env, **options), origin, held)
+    """For a call that leaves this process as it is, and so cannot apply a pending DEVSEL."""
+    if text := _pending():
+        late = f"DEVSEL was set to {quoted(text)} after `import devsel`, so this call ignores it."
+        _report.warn([f"{late} Call devsel.use() first, which applies it."])
+    return _new_resolver(**options)
 
 
 def current() -> Selection | None:
@@ -91,7 +90,7 @@ def current() -> Selection | None:
 def use(value: object, default: object, *, hide: bool, **options: Any) -> Selection:
     with _state.selecting:
         apply_pending(**options)
-        finder, site = resolver(**options), _report.call_site()
+        finder, site = _new_resolver(**options), _report.call_site()
         call = site, value[:_LONGEST_CALL] if isinstance(value, str) else ""
         parents_calls: Calls = _record.unpack(finder.live.get(_record.CALLS, "")) or {}
         if any(site == theirs for theirs, _ in parents_calls):
@@ -111,12 +110,11 @@ def use(value: object, default: object, *, hide: bool, **options: Any) -> Select
 
 def apply_pending(**options: Any) -> Selection | None:
     """Apply a DEVSEL that nobody has yet. It becomes the allocation that use() counts inside."""
-    text = os.environ.get("DEVSEL", "")
-    if not text.strip().strip("'\"").strip() or text == _state.passed_on:
+    if (text := _pending()) is None:
         return None
     from devsel import _request
 
-    finder, key = resolver(**options), _request.key(text)
+    finder, key = _new_resolver(**options), _request.key(text)
     if _state.respawned and (in_force := current()) and in_force._key == key:
         write({"DEVSEL": _state.passed_on})  # The program has set it again, in its second life.
         return in_force
@@ -163,6 +161,22 @@ def bind_cpus(selection: Selection, options: Options) -> None:
         from devsel import _topology
 
         _report.warn([_topology.bind_cpus(selection._computes_on())])
+
+
+def _new_resolver(**options: Any) -> Resolver:
+    """One that counts from where this process's first use() did."""
+    from devsel._resolver import Resolver
+
+    with _system.indivisible:
+        env, origin, held = os.environ.copy(), dict(_state.origin), _state.claim
+    return Resolver(env, Options(env, **options), origin, held)
+
+
+def _pending() -> str | None:
+    """A DEVSEL that is neither empty nor meant for the children."""
+    with _system.indivisible:
+        text, passed_on = os.environ.get("DEVSEL", ""), _state.passed_on
+    return text if text.strip().strip("'\"").strip() and text != passed_on else None
 
 
 def _use(finder: Resolver, value: object, hide: bool) -> Selection:
