@@ -209,10 +209,19 @@ def test_a_device_outside_the_allocation_is_refused_by_identity(on):
     assert "the device at 0000:10:00.0 is not in the allocation" in result.stderr
 
 
-@pytest.mark.parametrize("selector", ["xpu:2,2.1", "xpu:2.1,2,free,count=2"])
-def test_a_card_and_its_own_tile_are_a_repeat(on, selector):
+@pytest.mark.parametrize(
+    ("selector", "words"),
+    [
+        ("xpu:2,2.1", "xpu:2.1 is a part of xpu:2"),
+        ("xpu:2.1,2,free,count=2", "xpu:2.1 is a part of xpu:2"),
+        ("xpu:2,free;xpu:2.1,free", "xpu:2.1 is a part of xpu:2"),
+        ("xpu:0,0000:18:00.0", "xpu:0 is named twice"),
+        ("xpu:free;xpu:free", "xpu:0 matches two terms. Join them into one, with count="),
+    ],
+)
+def test_a_repeat_that_only_the_machine_reveals_is_refused(on, selector, words):
     result = on("intel").devsel("run", selector, "--wait", "--", "true", status=2)
-    assert "xpu:2.1 is a part of xpu:2" in result.stderr
+    assert words in result.stderr
 
 
 def test_many_tiles_keep_their_order_beside_a_discarding_term(on):

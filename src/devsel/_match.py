@@ -64,7 +64,8 @@ class Match:
         numbering = _Numbering(self.candidates, devices)
         if term.which:
             named = [device for which in term.which for device in numbering.find(which)]
-            refuse_repeats(named)
+            if repeat := _first_repeat(named):
+                raise SelectorError(f"{repeat} is named twice. Name each device once.")
             _refuse_parts_of_others(named)
             wanted = set(named)
             self._keep(wanted.__contains__, "not named")
@@ -164,12 +165,23 @@ class _Numbering:
         return _some(found, f"there is no device at {address}")
 
 
-def refuse_repeats(devices: list[Device]) -> None:
+def refuse_overlap(matches: list[Match]) -> None:
+    """The terms of one choice are met independently, so they must share no hardware."""
+    candidates = [device for match in matches for device in match.candidates]
+    if repeat := _first_repeat(candidates):
+        raise SelectorError(
+            f"{repeat} matches two terms. Join them into one, with count= for several picks."
+        )
+    _refuse_parts_of_others(candidates)
+
+
+def _first_repeat(devices: list[Device]) -> Device | None:
     seen: set[Device] = set()
     for device in devices:
         if device in seen:
-            raise SelectorError(f"{device} is named twice. Name each device once.")
+            return device
         seen.add(device)
+    return None
 
 
 def _refuse_parts_of_others(devices: list[Device]) -> None:

@@ -6,7 +6,7 @@ from devsel import _record, _request, _variables, backends
 from devsel._device import Device, changed, shown
 from devsel._errors import NoDeviceError
 from devsel._inventory import Inventory, by_backend, meant_by
-from devsel._match import refuse_repeats
+from devsel._match import refuse_overlap
 from devsel._ranks import local_rank, too_few
 from devsel._selection import Selection
 from devsel._selector import Selector, Term
@@ -177,7 +177,7 @@ class Resolver:
         self, selector: Selector, terms: list[Term], picker: Picker | None
     ) -> Choice | None:
         matches = [self.inventory.match(term, spares=not self.together) for term in terms]
-        refuse_repeats([device for match in matches for device in match.candidates])
+        refuse_overlap(matches)
         met = picker.attempt(matches) if picker else ([match.verdict() for match in matches], None)
         if met is None:
             return None
