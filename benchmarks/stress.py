@@ -6,6 +6,7 @@ process runs as a second user, with a umask of 077.
 
 import argparse
 import bisect
+import contextlib
 import json
 import os
 import random
@@ -18,7 +19,6 @@ import time
 from collections import defaultdict
 
 import devsel
-import devsel._waiting  # Now, since the second user may not be able to read it.
 
 SECOND_USER = 65534
 
@@ -39,11 +39,21 @@ def work(log, seed, hold):
             note("end", "-")
 
 
+def rehearse():
+    """Pick a set, and wait. devsel imports late, from where the second user may not read."""
+    with (
+        devsel.claim("cuda:free,count=2"),
+        devsel.claim("cuda:free,count=all"),
+        contextlib.suppress(devsel.BusyError),
+        devsel.claim("cuda:free", wait=0.1),
+    ):
+        pass
+
+
 def run(arguments):
     """The events, in the order of their times."""
     chance, (reader, log) = random.Random(arguments.seed), os.pipe()
-    with devsel.claim("cuda:free"):  # All is imported while this user can still read it.
-        pass
+    rehearse()
 
     def start(slot):
         seed = chance.random()
