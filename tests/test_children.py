@@ -71,12 +71,22 @@ def test_a_reimport_changes_nothing_whatever_the_calls_were(on, calls, seen, own
     assert result.value == [cards(*seen), CUDA[own]]
 
 
-def test_a_reimport_gives_each_unhidden_call_its_own_device(on):
+@pytest.mark.parametrize(
+    "selectors",
+    [
+        "('cuda:0', 'cuda:1')",
+        "range(2)",
+        "devsel.devices('cuda')",
+        "['xpu|' * 99 + n for n in '01']",
+    ],
+    ids=["text", "numbers", "devices", "long text"],
+)
+def test_a_reimport_gives_each_unhidden_call_its_own_device(on, selectors):
     result = run(
         on("nvidia"),
-        """
+        f"""
         import multiprocessing
-        models = [devsel.use(selector, hide=False) for selector in ("cuda:0", "cuda:1")]
+        models = [devsel.use(selector, hide=False) for selector in {selectors}]
         def look():
             return [witness.cuda()[int(model.torch_name[5:])] for model in models]
         if __name__ == "__main__":
@@ -85,7 +95,29 @@ def test_a_reimport_gives_each_unhidden_call_its_own_device(on):
     """,
         env={"DEVSEL": "cuda:2,3"},
     )
-    assert result.value == CUDA[2:4]
+    assert (result.value, result.stderr) == (CUDA[2:4], "")
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "devsel.use(0, hide=False); devsel.use(1)",
+        "devsel.use(int(__name__ == '__main__'), hide=False)",
+    ],
+    ids=["hidden since", "not the parent's request"],
+)
+def test_or_else_says_that_it_cannot(on, calls):
+    result = run(
+        on("nvidia"),
+        f"""
+        import multiprocessing
+        {calls}
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process().start()
+    """,
+        env={"DEVSEL": "cuda:2,3"},
+    )
+    assert result.stderr.count("cannot repeat its parent's use(hide=False)") == 1
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from devsel import _report
 from devsel._device import Device, Site
 from devsel._errors import NoDeviceError
 
@@ -24,19 +25,24 @@ def is_importing_main() -> bool:
 
 
 def as_in_parent(
-    finder: Resolver, in_force: Selection | None, unhidden: list[tuple[str, str]]
+    finder: Resolver, in_force: Selection | None, unhidden: list[tuple[str, str]] | None
 ) -> Selection:
     """What a call that is imported again gives: its `unhidden` devices, or the selection in force.
 
+    They are None for a call that hides, and empty for one of which the parent left no note.
     If the parent has given this worker another mask since, that is what it has.
     """
-    devices = [Device(backend, 0)._at(Site(key)) for backend, key in unhidden]
+    devices = [Device(backend, 0)._at(Site(key)) for backend, key in unhidden or ()]
     if devices and not (in_force and in_force.devices == devices):
         try:
             return finder.selection(finder.choose(devices), hide=False)
         except NoDeviceError:  # A later call hid them.
             pass
-    return in_force or finder.selection(finder.choose("gpu|cpu"), hide=False)
+    selection = in_force or finder.selection(finder.choose("gpu|cpu"), hide=False)
+    if unhidden is not None and selection.devices != devices:
+        fault = f"this worker cannot repeat its parent's use(hide=False), and gets {selection}."
+        _report.warn([f"{fault} Choose inside the worker's function instead."])
+    return selection
 
 
 def out_of_reach() -> Iterator[str]:

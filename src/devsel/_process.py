@@ -24,11 +24,12 @@ if TYPE_CHECKING:
     from devsel._device import Changes
     from devsel._resolver import Choice, Resolver
 
-    # Where use() was called and with what text, and the backend and key of each device it gave.
-    Calls = dict[tuple[str, str], list[tuple[str, str]]]
+    # Where use() was called. Without hiding, also a checksum of its request, and the backend and
+    # key of each device that it gave.
+    Calls = dict[tuple[str, int | None], list[tuple[str, str]]]
 
 
-_MOST_CALLS, _LONGEST_CALL = 64, 200  # They travel in a variable.
+_MOST_CALLS = 64  # They travel in a variable.
 
 
 class _State:
@@ -91,13 +92,13 @@ def use(value: object, default: object, *, hide: bool, **options: Any) -> Select
     with _state.selecting:
         apply_pending(**options)
         finder, site = _new_resolver(**options), _report.call_site()
-        call = site, value[:_LONGEST_CALL] if isinstance(value, str) else ""
+        call = site, None if hide else _checksum(value)
         parents_calls: Calls = _record.unpack(finder.live.get(_record.CALLS, "")) or {}
         if any(site == theirs for theirs, _ in parents_calls):
             from devsel import _children
 
             if _children.is_importing_main():
-                unhidden = [] if hide else parents_calls.get(call, [])
+                unhidden = None if hide else parents_calls.get(call, [])
                 return _children.as_in_parent(finder, current(), unhidden)
         selection = _use(finder, (finder.given or default) if value is None else value, hide)
         if len(_state.calls) < _MOST_CALLS:
@@ -177,6 +178,14 @@ def _pending() -> str | None:
     with _system.indivisible:
         text, passed_on = os.environ.get("DEVSEL", ""), _state.passed_on
     return text if text.strip().strip("'\"").strip() and text != passed_on else None
+
+
+def _checksum(value: object) -> int:
+    import binascii
+
+    from devsel import _request
+
+    return 0 if value is None else binascii.crc32(ascii(_request.key(value)).encode())
 
 
 def _use(finder: Resolver, value: object, hide: bool) -> Selection:
