@@ -323,6 +323,14 @@ def test_doctor_finds(on, machine, env, words):
     assert words in problem
 
 
+@pytest.mark.parametrize("text", [" ", '""', "' '"])
+def test_a_devsel_that_the_hook_takes_for_unset_draws_no_remark(on, text):
+    host, env = with_torch(on("none")), {"DEVSEL": text}
+    assert host.python("", env=env).stderr == ""
+    assert findings(host, env) == []
+    assert host.devsel("env", "cpu", env=env).stderr == ""
+
+
 def test_doctor_finds_a_torch_for_another_vendor(on):
     (problem,) = findings(with_torch(on("amd-igpu"), "cuda = '13.0'"), {})
     assert problem == "torch was built for cuda, but the devices here are rocm"

@@ -11,7 +11,7 @@ from devsel._errors import TooLateError
 from devsel._options import Options
 from devsel._ranks import local_rank, too_few
 from devsel._selection import Selection
-from devsel._text import listed, quoted, say
+from devsel._text import is_blank, listed, quoted, say
 from devsel.backends import Backend
 
 TYPE_CHECKING = False
@@ -177,7 +177,7 @@ def _pending() -> str | None:
     """A DEVSEL that is neither empty nor meant for the children."""
     with _system.indivisible:
         text, passed_on = os.environ.get("DEVSEL", ""), _state.passed_on
-    return text if text.strip().strip("'\"").strip() and text != passed_on else None
+    return None if is_blank(text) or text == passed_on else text
 
 
 def _checksum(value: object) -> int:

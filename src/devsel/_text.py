@@ -38,6 +38,11 @@ def is_number(text: str) -> bool:
     return text.isascii() and text.isdigit() and len(text) < 20
 
 
+def is_blank(text: str) -> bool:
+    """Whether there is nothing but space, and the quotes that a shell or YAML may leave."""
+    return not text.strip().strip("'\"").strip()
+
+
 def say(message: str) -> None:
     if sys.stderr is not None:
         sys.stderr.write(f"devsel: {message}\n")  # One write, since ranks share the stream.

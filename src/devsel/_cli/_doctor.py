@@ -18,7 +18,7 @@ from devsel._errors import DevselError
 from devsel._inventory import VENDORS
 from devsel._options import Options
 from devsel._resolver import Resolver
-from devsel._text import counted, printable, quoted
+from devsel._text import counted, is_blank, printable, quoted
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -130,7 +130,7 @@ def _unmeasurable(devices: list[Device], inventory: Inventory) -> Iterator[Findi
 
 
 def _exported_selector(finder: Resolver) -> Iterator[Finding]:
-    if not (text := _devsel_boot.ignored or "").strip():
+    if is_blank(text := _devsel_boot.ignored or ""):
         return
     try:
         finder.choose(text)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import _devsel_boot
 from devsel import _process, _report
 from devsel._errors import SelectorError
-from devsel._text import quoted, say
+from devsel._text import is_blank, quoted, say
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -27,7 +27,7 @@ def run(selector: str, *, shell: str | None, as_json: bool, layer: str | None) -
     _report.warn(choice.notes)
     if any(match.term.claims for match in choice.matches):
         say("nothing stays claimed, so another job may pick the same; `devsel run` holds a claim")
-    if (_devsel_boot.ignored or "").strip() and "DEVSEL" not in changes:
+    if not is_blank(_devsel_boot.ignored or "") and "DEVSEL" not in changes:
         say("DEVSEL is exported, and Python programs will apply it inside this selection")
     if shell == "dotenv" and (
         unwanted := [name for name, value in changes.items() if value is None]
