@@ -167,6 +167,8 @@ class _Numbering:
 
 def refuse_overlap(matches: list[Match]) -> None:
     """The terms of one choice are met independently, so they must share no hardware."""
+    if len(matches) == 1:  # It has checked itself.
+        return
     candidates = [device for match in matches for device in match.candidates]
     if repeat := _first_repeat(candidates):
         raise SelectorError(

@@ -32,9 +32,7 @@ def key(value: object) -> str:
     items = _items(value)
     if all(isinstance(item, str) for item in items):
         return str(read(items, {}))
-    return ",".join(
-        f"{i.backend} {i._site.key}" if isinstance(i, Device) else _name(i) for i in items
-    )
+    return ",".join(" ".join(i._identity) if isinstance(i, Device) else _name(i) for i in items)
 
 
 def _is_framework_device(value: object) -> bool:
