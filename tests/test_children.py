@@ -120,6 +120,26 @@ def test_or_else_says_that_it_cannot(on, calls):
     assert result.stderr.count("cannot repeat its parent's use(hide=False)") == 1
 
 
+@pytest.mark.parametrize("others", [0, 70], ids=["alone", "among more than are remembered"])
+def test_like_calls_that_gave_unlike_devices_are_not_repeated_in_silence(on, others):
+    result = run(
+        on("nvidia-idle"),
+        f"""
+        import multiprocessing
+        def choose(default):
+            devsel.use(default=default, hide=False)
+        choose("cuda:0,best")
+        if __name__ == "__main__":
+            for n in range({others}):
+                devsel.use(f"cuda:0|cuda:{{n + 1}}", hide=False)
+        choose("cuda:1,best")
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process().start()
+    """,
+    )
+    assert "cannot repeat its parent's use(hide=False)" in result.stderr
+
+
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 @pytest.mark.parametrize(("outer", "inner"), [("4-7", "0"), ("4-7,free,count=2", "free")])
 def test_a_worker_counts_inside_its_parents_selection(on, method, outer, inner):

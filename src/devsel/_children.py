@@ -29,7 +29,7 @@ def as_in_parent(
 ) -> Selection:
     """What a call that is imported again gives: its `unhidden` devices, or the selection in force.
 
-    They are None for a call that hides, and empty for one of which the parent left no note.
+    They are None for a call that hides, and empty where the parent noted no single result.
     If the parent has given this worker another mask since, that is what it has.
     """
     devices = [Device(backend, 0)._at(Site(key)) for backend, key in unhidden or ()]

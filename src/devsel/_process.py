@@ -101,8 +101,11 @@ def use(value: object, default: object, *, hide: bool, **options: Any) -> Select
                 unhidden = None if hide else parents_calls.get(call, [])
                 return _children.as_in_parent(finder, current(), unhidden)
         selection = _use(finder, (finder.given or default) if value is None else value, hide)
-        if len(_state.calls) < _MOST_CALLS:
-            _state.calls[call] = [] if hide else [d._identity for d in selection.devices]
+        gave = [] if hide else [device._identity for device in selection.devices]
+        if _state.calls.get(call, gave) != gave:
+            _state.calls[call] = []  # A worker could not tell which of the results is meant.
+        elif len(_state.calls) < _MOST_CALLS:
+            _state.calls[call] = gave
         if _record.RECORD in os.environ:
             calls = dict(list((parents_calls | _state.calls).items())[-_MOST_CALLS:])
             write({_record.CALLS: _record.pack(calls)})
