@@ -14,9 +14,9 @@ def holding(host, selector, **options):
     return job
 
 
-def waiting(host, selector):
+def waiting(host, selector, **options):
     before = len(waiters(host))
-    job = host.hold(selector, env=WAIT)
+    job = host.hold(selector, env=WAIT, **options)
     eventually(lambda: len(waiters(host)) > before)
     return job
 

@@ -133,9 +133,9 @@ class Host:
         """What the runtimes show to a program that knows nothing of devsel."""
         return self.run(sys.executable, "-m", "witness", **options).value
 
-    def hold(self, selector, *, env=None, by="hook", **options):
+    def hold(self, selector, *, env=None, by="hook", python=sys.executable, **options):
         """A job that reports what it sees, then keeps its devices until its stdin closes."""
-        job = [sys.executable, "-c", "import sys, witness; witness.report(); sys.stdin.read()"]
+        job = [python, "-c", "import sys, witness; witness.report(); sys.stdin.read()"]
         if by == "hook":
             env = {"DEVSEL": selector, **(env or {})}
         else:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+PROJECT = Path(__file__).parents[2]
 DRIVERS = Path(__file__).with_name("drivers")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "devsel-tests"
 SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(DRIVERS.iterdir())))
@@ -99,6 +100,18 @@ def intel():
         _library("level_zero.c", folder / "libze_intel_gpu.so.1", f"-I{_level_zero_headers()}")
 
     return _once(f"{BUILT}/intel", build)
+
+
+def release(commit):
+    """The `bin` folder of an environment with an earlier commit of this project installed."""
+
+    def install(folder):
+        _run(sys.executable, "-m", "venv", "--without-pip", folder)
+        archive = folder / "source.tar"
+        _run("git", "archive", "--prefix=devsel/", "-o", archive, commit, cwd=PROJECT)
+        _run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", archive)
+
+    return _once(f"release-{commit}-{sys.implementation.cache_tag}", install) / "bin"
 
 
 @functools.cache

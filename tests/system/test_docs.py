@@ -28,6 +28,11 @@ def blocks():
                 yield pytest.param(language, machine, code, id=f"{page.name}:{line}", marks=marks)
 
 
+def cells(text):
+    """Each line as its table cells. A column's width depends on the name of the real processor."""
+    return [re.split(r"(?<=\S) {2,}", line.rstrip()) for line in text.splitlines()]
+
+
 @pytest.mark.parametrize(("language", "machine", "code"), list(blocks()))
 def test_the_manual(on, language, machine, code):
     for word, module in (("torch\\b", "torch"), ("dask", "distributed")):
@@ -43,7 +48,7 @@ def test_the_manual(on, language, machine, code):
     else:
         for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", code, re.M):
             printed = host.run("sh", "-c", f"exec 2>&1; {command}", status=None).stdout
-            assert [line.rstrip() for line in printed.splitlines()] == shown.splitlines()
+            assert cells(printed) == cells(shown)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -21,7 +21,7 @@ def test_busy_gives_a_reason_for_each_device(on):
         )
     )
     job = holding(host, "cuda:4,free")
-    owner = host.run("id", "-un").stdout.strip()
+    owner = host.run("id", "-un", status=None).stdout.strip()  # A number, if it has no name.
     with open(f"/proc/{job.pid}/comm") as file:
         name = file.read().strip()
     assert host.devsel("run", "cuda:free,count=2", "--", "true", status=75).stderr == (

@@ -1,0 +1,172 @@
+"""Today's code beside each release, installed from the project's own history.
+
+Releases meet on real machines: a `devsel run` from pipx starts a project's Python, and two users
+with different versions share one lock directory.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from jobs import finish, holding, waiters, waiting
+from rig import supplies
+from rig.host import next_value
+from rig.machines import CUDA, IDLE, ROCM, Machine
+from support import cards
+
+pytestmark = pytest.mark.install
+
+RELEASES = {"0.1.0": "692f9ce"}
+REPORT = """
+    import devsel, witness
+    selection = devsel.use()
+    told = [witness.identify(device) for device in selection.devices]
+    witness.report([witness.seen(), told, selection.torch_name])
+"""
+
+
+class Install:
+    def __init__(self, folder):
+        self.python, self.devsel = folder / "python", folder / "devsel"
+
+    def is_free(self, host, selector):
+        status = host.run(self.devsel, "run", selector, "--", "true", status=None).returncode
+        return {0: True, 75: False}[status]
+
+
+@pytest.fixture(params=RELEASES)
+def released(request):
+    return Install(supplies.release(RELEASES[request.param]))
+
+
+@pytest.fixture(params=["released first", "today's first"])
+def pair(request, released):
+    """The two installs, once in each order."""
+    today = Install(Path(sys.executable).parent)
+    return (released, today) if request.param == "released first" else (today, released)
+
+
+def test_the_release_is_not_the_code_under_test(on, released):
+    found = on("none").run(released.python, "-c", "import devsel; print(devsel.__file__)").stdout
+    assert Path(found.strip()).is_relative_to(released.python.parent.parent)
+
+
+@pytest.mark.parametrize(
+    ("machine", "selector", "backend", "expected"),
+    [
+        ("nvidia", "cuda:7,4-6", "cuda", [CUDA[7], *CUDA[4:7]]),
+        ("nvidia-idle", "cuda:free,count=4", "cuda", CUDA[:4]),
+        ("nvidia-mig", "cuda:1.1,0", "cuda", ["22222222", CUDA[2]]),
+        ("amd", "rocm:2-5", "rocm", ROCM[2:6]),
+        ("amd-cpx", "rocm:1,2", "rocm", ["0000:27:00.1", "0000:27:00.2"]),
+    ],
+)
+def test_ones_run_keeps_every_device_in_the_others_python(
+    on, pair, machine, selector, backend, expected
+):
+    (outer, inner), host = pair, on(machine)
+    result = host.run(outer.devsel, "run", selector, "--", inner.python, host.script(REPORT))
+    assert (result.value, result.stderr) == ([{backend: expected}, expected, "cuda:0"], "")
+
+
+def test_ones_run_keeps_every_tile_in_the_others_python(on, pair):
+    """The release's environment has no dpctl, so the witness is a child from this one."""
+    (outer, inner), host = pair, on("intel")
+    script = host.script(f"""
+        import subprocess, devsel, witness
+        witness.report([device.name for device in devsel.use().devices])
+        subprocess.run([{sys.executable!r}, "-m", "witness"])
+    """)
+    tiles = ["card1.1", "card2.0", "card2.1"]
+    result = host.run(outer.devsel, "run", "xpu:1.1,2.*", "--", inner.python, script)
+    assert result.values == [tiles, {"xpu": tiles}]
+
+
+@pytest.mark.parametrize(
+    ("selector", "seen", "torch_name"),
+    [("cuda:4-7", (4, 5, 6, 7), "cuda:1"), ("cuda:4-7,rank", (6, 7), "cuda:0")],
+)
+def test_ones_launcher_places_the_others_ranks(on, pair, selector, seen, torch_name):
+    (outer, inner), host = pair, on("nvidia")
+    rank = "env", "LOCAL_RANK=1", "LOCAL_WORLD_SIZE=2", inner.python, host.script(REPORT)
+    result = host.run(outer.devsel, "run", selector, "--", *rank)
+    assert result.value == [cards(*seen), cards(*seen)["cuda"], torch_name]
+
+
+@pytest.mark.parametrize("call", ["use('cuda:3,free')", "use('free')"], ids=["repeated", "nested"])
+def test_ones_claim_has_room_for_the_others_child(on, pair, call):
+    (outer, inner), host = pair, on("nvidia-idle")
+    script = host.script(f"import devsel, witness; devsel.{call}; witness.report()")
+    result = host.run(outer.devsel, "run", "cuda:3,free", "--", inner.python, script)
+    assert result.value == cards(3)
+
+
+@pytest.mark.parametrize(
+    ("held", "rival", "neighbour"),
+    [
+        ("cuda:0", "cuda:0", "cuda:1"),
+        ("xpu:0", "xpu:0.1", "xpu:1.1"),
+        ("xpu:0.1", "xpu:0", "xpu:0.0"),
+    ],
+)
+def test_claims_exclude_each_other(on, pair, held, rival, neighbour):
+    first, second = pair
+    host = on(replace(Machine(IDLE), intel={"cards": 2, "tiles": 2}))
+    command = first.devsel, "run", f"{held},free", "--", "sh", "-c", "echo {}; cat"
+    job = host.start(*command, stdin=-1)
+    next_value(job)
+    assert not second.is_free(host, f"{rival},free")
+    assert second.is_free(host, f"{neighbour},free")
+    finish(job)
+    assert second.is_free(host, f"{rival},free")
+
+
+def test_waiters_stand_in_one_queue(on, pair):
+    (first, second), host = pair, on("nvidia-idle")
+    holders = [holding(host, f"cuda:{n},free", python=second.python) for n in (0, 1)]
+    large = waiting(host, "cuda:0,1,free,count=2", python=first.python)
+    small = waiting(host, "cuda:0,1,free", python=second.python)
+    finish(holders[0])
+    assert not second.is_free(host, "cuda:0,free")
+    finish(holders[1])
+    assert next_value(large) == cards(0, 1)
+    finish(large)
+    assert (next_value(small), waiters(host)) == (cards(0), [])
+
+
+DESCRIBE = """
+    import pickle, sys, devsel, witness
+
+    def describe(devices, selection, memory, load):
+        found = [str(devsel.resolve(device)) for device in devices]
+        chosen = repr(selection), selection.torch_name, selection.changes
+        return [repr(devices), found, *chosen, repr(memory), repr(load)]
+"""
+
+
+@pytest.mark.parametrize(
+    ("machine", "selector"),
+    [("nvidia-mig", "cuda:1.1,0"), ("amd-cpx", "rocm:5"), ("intel", "xpu:1,2.1")],
+)
+def test_ones_pickles_load_in_the_other(on, pair, machine, selector):
+    (writer, reader), host = pair, on(machine)
+    write = f"""{DESCRIBE}
+    selection = devsel.resolve({selector!r})
+    load = devsel.Load(free_memory=1, processes=[devsel.Process(7, memory=2)])
+    values = [*devsel.devices(), *selection.devices], selection, selection.memory(), load
+    with open("stored", "wb") as file:
+        pickle.dump(values, file)
+    witness.report(describe(*values))
+    """
+    read = f"""{DESCRIBE}
+    with open("stored", "rb") as file:
+        values = pickle.load(file)
+    witness.report(describe(*values))
+    witness.report([devsel.use(values[1]) == values[1], devsel.current().changes])
+    """
+    written = host.run(writer.python, host.script(write)).value
+    loaded, applied = host.run(reader.python, host.script(read)).values
+    assert loaded == written
+    assert applied == [True, written[4]]
