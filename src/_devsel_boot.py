@@ -7,50 +7,43 @@ import gc
 import os
 import sys
 
-#: True while the hook is importing devsel.
-starting = False
-#: The exported DEVSEL that this program, being pip or devsel's own command, set aside.
-ignored: "str | None" = None
-
 
 def start() -> None:
-    """Apply DEVSEL by importing devsel, or end the process before the script runs."""
-    global starting
-    # `site` reads the .pth files of a virtual environment more than once.
-    if "devsel" in sys.modules or exempt():
+    """Apply DEVSEL, or end the process before the script runs."""
+    if "devsel" in sys.modules:  # `site` reads the .pth files of a virtual environment twice.
+        return
+    # While it is out of the environment, importing devsel does not apply it.
+    selector = os.environ.pop("DEVSEL", None)
+    if _is_pip():  # It has to work under a bad DEVSEL, and with a broken devsel, to mend those.
         return
     # Importing makes many objects and no garbage, so they go straight to the oldest generation.
-    starting, collecting = True, gc.isenabled()
+    was_collecting = gc.isenabled()
     gc.disable()
     try:
-        __import__("devsel")
+        from devsel._process import startup
+
+        if selector is not None:
+            os.environ["DEVSEL"] = selector
+        startup.from_hook()
     except BaseException as error:
         # `site` would print an exception and then run the script anyway, on any device.
         os._exit(_report(error))
-    if collecting:
+    if was_collecting:
         gc.freeze()
         gc.unfreeze()
         gc.enable()
-    starting = False
 
 
-def exempt() -> bool:
-    """Set DEVSEL aside if this is pip or devsel, which must work in order to mend a bad one."""
-    global ignored
-    if _program().removesuffix(".exe").rstrip("0123456789.") not in ("pip", "devsel"):
-        return False
-    ignored = os.environ.pop("DEVSEL", ignored)
-    return True
-
-
-def _program() -> str:
-    if sys.argv[:1] != ["-m"]:
-        return os.path.basename(sys.argv[0]) if sys.argv else ""
-    module = sys.orig_argv[-len(sys.argv)]
-    return module.partition("m")[2] if module.startswith("-") else module
+def _is_pip() -> bool:
+    program = os.path.basename(sys.argv[0]) if sys.argv else ""
+    if program == "-m":  # While Python starts, the module's name is only in `orig_argv`.
+        module = sys.orig_argv[-len(sys.argv)]
+        program = module.partition("m")[2] if module.startswith("-") else module
+    return program.removesuffix(".exe").rstrip("0123456789.") == "pip"
 
 
 def _report(error: BaseException) -> int:
+    """Say why the program does not run, and give the exit status."""
     if isinstance(error, KeyboardInterrupt):
         return 130
     status = getattr(error, "_exit_status", None)

@@ -3,9 +3,8 @@
 PYTEST_DONT_REWRITE, since the start-up hook imports this before pytest could.
 """
 
-from devsel import _startup
 from devsel._api import claim, current, devices, resolve, use
-from devsel._device import Device, Load, Process
+from devsel._device import Device, Load, Placement, Process
 from devsel._errors import (
     BusyError,
     DevselError,
@@ -14,6 +13,7 @@ from devsel._errors import (
     TooLateError,
     WorkerError,
 )
+from devsel._process import startup as _startup
 from devsel._selection import Selection
 from devsel.backends import Backend, register_backend
 
@@ -26,6 +26,7 @@ __all__ = [
     "DevselError",
     "Load",
     "NoDeviceError",
+    "Placement",
     "Process",
     "Selection",
     "SelectorError",
@@ -42,13 +43,13 @@ __all__ = [
 # `typing` costs as much as starting Python, so no module on the way to a selection imports it.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from devsel._pool import DevicePoolExecutor
+    from devsel._workers.pool import DevicePoolExecutor
 else:
 
     def __getattr__(name: str) -> object:
         if name != "DevicePoolExecutor":
             raise AttributeError(f"module 'devsel' has no attribute {name!r}")
-        from devsel._pool import DevicePoolExecutor
+        from devsel._workers.pool import DevicePoolExecutor
 
         return DevicePoolExecutor
 
@@ -56,5 +57,5 @@ else:
         return [*__all__, "__version__"]
 
 
-# Last, because a third-party backend that DEVSEL names imports the names above.
-_startup.start()
+# Last, because an outside backend that DEVSEL names imports the names above.
+_startup.on_import()

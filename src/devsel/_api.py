@@ -1,20 +1,24 @@
-"""The public functions."""
+"""The public functions. They import their machinery late, so that `import devsel` stays cheap."""
 
 from __future__ import annotations
 
-from devsel import _process, _report
+import _thread
+import sys
+
+from devsel import _host
 from devsel._device import shown
 from devsel._errors import NoDeviceError
+from devsel._host.settings import Settings
+from devsel._selection import Selection
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Literal
+    from types import FrameType
 
+    from devsel._claims.claim import Claim
     from devsel._device import Device
-    from devsel._resolver import Choice, Resolver
-    from devsel._selection import Selection
-
-    Layer = Literal["runtime", "driver"]
+    from devsel._host.settings import Layer
+    from devsel._resolver.request import Purpose
 
 
 def use(
@@ -38,14 +42,18 @@ def use(
     bind_cpus: run on the CPUs near the device.
     respawn: False never restarts; True does so in spite of threads, children and stdin.
     """
-    return _process.use(
-        selector, default, hide=hide, wait=wait, layer=layer, bind_cpus=bind_cpus, respawn=respawn
-    )
+    from devsel._process.use import use
+
+    env = _host.environment()
+    settings = Settings(env, wait=wait, layer=layer, bind_cpus=bind_cpus, respawn=respawn)
+    return use(selector, default, settings, hide=hide)
 
 
 def current() -> Selection | None:
     """The selection in force, made by `use`, DEVSEL or a parent. None if there is none."""
-    return _process.current()
+    from devsel._process.keep import current
+
+    return current()
 
 
 def devices(selector: object = None) -> list[Device]:
@@ -53,22 +61,28 @@ def devices(selector: object = None) -> list[Device]:
 
     A backend without devices gives an empty list, and one whose driver is broken a warning too.
     """
-    finder = _process.resolver()
+    from devsel._process import report
+    from devsel._process.apply import context_for_others
+    from devsel._resolver import find_devices
+    from devsel._resolver.request import Request
+
+    context = context_for_others()
+    settings = Settings(context.current_env)
     if selector is None:
-        found = shown(finder.inventory.everything())
+        found = shown(context.inventory.everything())
     else:
         try:
-            return finder.choose(selector).devices
+            return find_devices(Request(selector, "look", settings), context)
         except NoDeviceError:
             found = []
-    _report.warn(finder.inventory.problems.values())
+    report.warn(context.inventory.problems.values())
     return found
 
 
 def resolve(selector: object, *, layer: Layer | None = None) -> Selection:
     """What `selector` comes to now, with nothing applied and nothing claimed."""
-    finder = _process.resolver(layer=layer)
-    return _selection(finder, finder.choose(selector))
+    selection, _ = _select(selector, "look", Settings(_host.environment(), layer=layer))
+    return selection
 
 
 def claim(selector: object, *, wait: float | None = None, layer: Layer | None = None) -> _Claiming:
@@ -76,27 +90,55 @@ def claim(selector: object, *, wait: float | None = None, layer: Layer | None = 
     return _Claiming(selector, wait, layer)
 
 
+class _Block:
+    """One `with` block that is running: where it was entered, and the claim that it holds."""
+
+    def __init__(self, frame: FrameType, claim: Claim | None) -> None:
+        self.frame = frame
+        self.thread = _thread.get_ident()
+        self.claim = claim
+
+
 class _Claiming:
+    """Threads and tasks may enter one of these at the same time, and each gets its own claim."""
+
     def __init__(self, selector: object, wait: float | None, layer: Layer | None) -> None:
         self._selector = selector
-        self._options = {"wait": wait, "layer": layer}
-        self._choices: list[Choice] = []
+        self._wait = wait
+        self._layer = layer
+        self._blocks: list[_Block] = []
 
     def __enter__(self) -> Selection:
-        finder = _process.resolver(**self._options)
-        self._choices.append(finder.choose(self._selector, "all"))
-        try:
-            return _selection(finder, self._choices[-1])
-        except BaseException:
-            self.__exit__()
-            raise
+        settings = Settings(_host.environment(), wait=self._wait, layer=self._layer)
+        selection, claim = _select(self._selector, "claim", settings)
+        self._blocks.append(_Block(sys._getframe(1), claim))  # noqa: SLF001 (Python documents it.)
+        return selection
 
     def __exit__(self, *error: object) -> None:
-        self._choices.pop().release()
+        """Python does not say which block is ending, but a `with` ends in the frame that began it.
+
+        An ExitStack's block does not, and is taken to be the newest one of this thread.
+        """
+        frame, thread = sys._getframe(1), _thread.get_ident()  # noqa: SLF001
+        with _host.indivisible:
+            newest_first = self._blocks[::-1]
+            block = max(newest_first, key=lambda b: (b.frame is frame, b.thread == thread))
+            self._blocks.remove(block)
+        if block.claim:
+            block.claim.release()
 
 
-def _selection(finder: Resolver, choice: Choice) -> Selection:
-    selection = finder.selection(choice)
-    _report.warn(choice.notes)
-    _report.mapping(choice.selector, selection, finder.rank, verbose=finder.options.verbose)
-    return selection
+def _select(
+    selector: object, purpose: Purpose, settings: Settings
+) -> tuple[Selection, Claim | None]:
+    """Resolve and report a request that leaves this process as it is."""
+    from devsel import _resolver
+    from devsel._process import report
+    from devsel._process.apply import context_for_others
+    from devsel._resolver.request import Request
+
+    context = context_for_others()
+    with _resolver.resolve(Request(selector, purpose, settings), context) as outcome:
+        report.warn(outcome.warnings)
+        report.mapping(outcome.selector, outcome.plan, outcome.rank, settings)
+        return Selection(outcome.plan), outcome.keep_claim()

@@ -4,76 +4,89 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
-    from typing import Any, Literal, TypeAlias
+    from collections.abc import Iterable
+    from typing import Any, ClassVar, Literal, TypeAlias
 
-    Environment: TypeAlias = Mapping[str, str]
-    Changes: TypeAlias = dict[str, str | None]
-    Role: TypeAlias = Literal["shown", "tile", "spare", "lost"]
+    Kind: TypeAlias = Literal["gpu", "cpu", "accelerator"]
+    State: TypeAlias = Literal["shown", "nested", "spare", "lost"]
+    # What keeps a job from claiming a device: another's claim, a job that has waited longer for
+    # it, or a lock file that cannot be used.
+    Obstacle: TypeAlias = Literal["claimed", "queued", "unusable"]
+
+KINDS: tuple[Kind, ...] = ("gpu", "cpu", "accelerator")
 
 
 class _Value:
-    """A frozen record. `dataclasses` would cost more than starting Python."""
+    """A record whose fields are set once. Importing `dataclasses` costs as much as Python does."""
 
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"a {type(self).__name__} cannot be changed")
+    _fields: ClassVar[tuple[str, ...]]
+
+    # Hidden from mypy, which would otherwise accept an assignment to any name.
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name in self.__dict__ or name not in self._fields:
+                raise AttributeError(f"a {type(self).__name__} cannot be changed")
+            self.__dict__[name] = value
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in self._public().items())
+        return self._spell(self._fields)
+
+    def _spell(self, names: Iterable[str]) -> str:
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__name__}({fields})"
 
-    def _public(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name[0] != "_"}
 
+class Placement(_Value):
+    """Where a device sits in the machine. Its backend gives one if the default is not enough.
 
-class Site:
-    """What devsel itself needs to know about a device.
-
-    `card` and `part` name the hardware, the same in every process. Lock files are named after
-    them, so their spelling is a stored format. `entry` is what the backend writes to select the
-    device. `place` is the `card.part` number that it answers to. `role` is one of:
-
-    shown   the runtime lists it
-    tile    a part of a card that the runtime lists whole; reached only by its own name
-    spare   usable, but left out until it is selected, like MIG instances on old drivers
-    lost    numbered, but unusable for the reason in `note`
+    card:  names the physical card, alike in every process. Lock files are named after it.
+    part:  names the tile, partition or instance on that card, and is empty for the whole card.
+    kind:  what `:gpu` or `:cpu` in a selector tests.
+    state: "shown"   the runtime lists the device;
+           "nested"  it is a part of a card that the runtime lists whole, and has to be named;
+           "spare"   the runtime lists it only once it is selected;
+           "lost"    it keeps its number, but cannot be used.
+    fault: why a lost device cannot be used.
+    label: a word or two that `devsel list` shows beside the device's name.
+    alias: the `card.part` numbers that also name a part which has a plain number of its own.
+    entry: for the backend's own use: what it writes to select the device.
+    group: for the backend's own use: one process can have only one device of a group.
     """
+
+    __module__ = "devsel"
+    _fields = ("card", "part", "kind", "state", "fault", "label", "alias", "entry", "group")
 
     def __init__(
         self,
         card: str,
         part: str = "",
         *,
+        kind: Kind = "gpu",
+        state: State = "shown",
+        fault: str = "",
+        label: str = "",
+        alias: tuple[int, int] | None = None,
         entry: str = "",
-        place: tuple[int, int] | None = None,
-        role: Role = "shown",
-        note: str = "",
         group: str = "",
     ) -> None:
         self.card = card
         self.part = part
+        self.kind: Kind = kind
+        self.state: State = state
+        self.fault = fault
+        self.label = label
+        self.alias = alias
         self.entry = entry
-        self.place = place
-        self.role = role
-        self.note = note  # "MIG", "tile 2.1", "partition", an OpenCL type, or why it is lost
-        self.group = group  # One process can have only one device of a group.
-        self.key = f"{card}+{part}" if part else card
+        self.group = group
 
 
 class Device(_Value):
     """One device. What is unknown is None. Devices are equal if they are the same hardware."""
 
     __module__ = "devsel"
-
-    backend: str
-    index: int
-    subindex: int | None
-    name: str | None
-    uuid: str | None
-    pci: str | None
-    total_memory: int | None
-    integrated: bool | None
-    _site: Site
+    _facts = ("backend", "index", "subindex", "name", "uuid", "pci", "total_memory", "integrated")
+    _fields = (*_facts, "placement")
 
     def __init__(
         self,
@@ -86,59 +99,59 @@ class Device(_Value):
         pci: str | None = None,
         total_memory: int | None = None,
         integrated: bool | None = None,
+        placement: Placement | None = None,
     ) -> None:
-        vars(self).update(
-            backend=backend,
-            index=index,
-            subindex=subindex,
-            name=name,
-            uuid=uuid,
-            pci=pci,
-            total_memory=total_memory,
-            integrated=integrated,
+        self.backend = backend
+        self.index = index
+        self.subindex = subindex
+        self.name = name
+        self.uuid = uuid
+        self.pci = pci
+        self.total_memory = total_memory
+        self.integrated = integrated
+        self.placement = placement or Placement(
+            uuid or pci or str(index), "" if subindex is None else str(subindex)
         )
-        card = uuid or pci or str(index)
-        if subindex is None:
-            vars(self)["_site"] = Site(card)
-        else:
-            vars(self)["_site"] = Site(card, str(subindex), place=(index, subindex))
 
     def __str__(self) -> str:
         if self.backend == "cpu":
             return "cpu"
-        return f"{self.backend}:{self.index}" + (
-            "" if self.subindex is None else f".{self.subindex}"
-        )
+        if self.subindex is None:
+            return f"{self.backend}:{self.index}"
+        return f"{self.backend}:{self.index}.{self.subindex}"
+
+    def __repr__(self) -> str:
+        return self._spell(self._facts)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Device):
             return NotImplemented
-        return self._identity == other._identity
+        return identity(self) == identity(other)
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(identity(self))
 
-    @property
-    def _identity(self) -> tuple[str, str]:
-        return self.backend, self._site.key
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds a `Site` in place of the placement, so that every release can load it."""
+        state = self.__dict__ | {"_site": Site.of(self)}
+        del state["placement"]
+        return state
 
-    def _at(self, site: Site, **fields: Any) -> Device:
-        """A copy at another site, with some fields replaced."""
-        device = object.__new__(Device)
-        vars(device).update(vars(self), _site=site, **fields)
-        return device
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        site: Site = self.__dict__.pop("_site")
+        self.placement = site.placement(self.backend, self.subindex)
 
 
 class Process(_Value):
     """A process that computes on a device, and the bytes that it holds there."""
 
     __module__ = "devsel"
-
-    pid: int
-    memory: int | None
+    _fields = ("pid", "memory")
 
     def __init__(self, pid: int, *, memory: int | None = None) -> None:
-        vars(self).update(pid=pid, memory=memory)
+        self.pid = pid
+        self.memory = memory
 
 
 class Load(_Value):
@@ -148,13 +161,7 @@ class Load(_Value):
     """
 
     __module__ = "devsel"
-
-    free_memory: int | None
-    used_memory: int | None
-    utilization: int | None
-    processes: tuple[Process, ...] | None
-    exclusive: bool
-    prohibited: bool
+    _fields = ("free_memory", "used_memory", "utilization", "processes", "exclusive", "prohibited")
 
     def __init__(
         self,
@@ -166,27 +173,115 @@ class Load(_Value):
         exclusive: bool = False,
         prohibited: bool = False,
     ) -> None:
-        vars(self).update(
-            free_memory=free_memory,
-            used_memory=used_memory,
-            utilization=utilization,
-            processes=None if processes is None else tuple(processes),
-            exclusive=exclusive,
-            prohibited=prohibited,
+        self.free_memory = free_memory
+        self.used_memory = used_memory
+        self.utilization = utilization
+        self.processes = None if processes is None else tuple(processes)
+        self.exclusive = exclusive
+        self.prohibited = prohibited
+
+
+class Site:
+    """A Placement as pickles and records store it. Its name, module and fields cannot change.
+
+    `role` is the state, with "tile" for "nested". `note` is a lost device's fault, and any other
+    device's label.
+    """
+
+    def __init__(
+        self,
+        *,
+        card: str,
+        part: str,
+        entry: str,
+        place: tuple[int, int] | None,
+        role: str,
+        note: str,
+        group: str,
+    ) -> None:
+        self.card = card
+        self.part = part
+        self.entry = entry
+        self.place = place
+        self.role = role
+        self.note = note
+        self.group = group
+        self.key = _hardware_key(card, part)
+
+    @classmethod
+    def of(cls, device: Device) -> Site:
+        placement = device.placement
+        return cls(
+            card=placement.card,
+            part=placement.part,
+            entry=placement.entry,
+            place=part_number(device),
+            role="tile" if placement.state == "nested" else placement.state,
+            note=placement.fault if placement.state == "lost" else placement.label,
+            group=placement.group,
         )
 
-    def _completed(self, total_memory: int | None) -> Load:
-        """With the memory in use worked out, where a backend gives only what is free."""
-        if self.used_memory is not None or self.free_memory is None or not total_memory:
-            return self
-        fields: dict[str, Any] = {**self._public(), "used_memory": total_memory - self.free_memory}
-        return Load(**fields)
+    def placement(self, backend: str, subindex: int | None) -> Placement:
+        """The placement of the stored device that has this backend and subindex."""
+        state = _STATE_OF_ROLE[self.role]
+        return Placement(
+            self.card,
+            self.part,
+            # The kind is not stored, but a device that is no GPU is labelled or named by it.
+            kind=next((kind for kind in KINDS if kind in (self.note, backend)), "gpu"),
+            state=state,
+            fault=self.note if state == "lost" else "",
+            label="" if state == "lost" else self.note,
+            alias=self.place if subindex is None else None,
+            entry=self.entry,
+            group=self.group,
+        )
+
+
+_STATE_OF_ROLE: dict[str, State] = {
+    "shown": "shown",
+    "tile": "nested",
+    "spare": "spare",
+    "lost": "lost",
+}
+
+
+def identity(device: Device) -> tuple[str, str]:
+    """The backend and the hardware, which name a device alike in every process."""
+    return device.backend, _hardware_key(device.placement.card, device.placement.part)
+
+
+def part_number(device: Device) -> tuple[int, int] | None:
+    """The two numbers with which a selector such as `2.1` names this device, if any do."""
+    return device.placement.alias if device.subindex is None else (device.index, device.subindex)
+
+
+def relisted(device: Device, index: int, subindex: int | None, placement: Placement) -> Device:
+    """The same hardware under other numbers, as when it is listed inside a mask."""
+    return Device(
+        device.backend,
+        index,
+        subindex=subindex,
+        name=device.name,
+        uuid=device.uuid,
+        pci=device.pci,
+        total_memory=device.total_memory,
+        integrated=device.integrated,
+        placement=placement,
+    )
 
 
 def shown(devices: Iterable[Device]) -> list[Device]:
-    return [device for device in devices if device._site.role == "shown"]
+    """Those that the runtime lists."""
+    return [device for device in devices if device.placement.state == "shown"]
 
 
-def changed(env: Environment, changes: Mapping[str, str | None]) -> dict[str, str]:
-    """A copy of `env` with `changes` made, where None removes a variable."""
-    return {name: value for name, value in {**env, **changes}.items() if value is not None}
+def by_backend(devices: Iterable[Device]) -> dict[str, list[Device]]:
+    groups: dict[str, list[Device]] = {}
+    for device in devices:
+        groups.setdefault(device.backend, []).append(device)
+    return groups
+
+
+def _hardware_key(card: str, part: str) -> str:
+    return f"{card}+{part}" if part else card

@@ -12,7 +12,7 @@ C_SPACE = " \t\n\v\f\r"  # What a C parser takes for space.
 
 
 def printable(text: str) -> str:
-    """Text from outside, with nothing left in it that a terminal would act on."""
+    """Escape whatever a terminal would act on, for text that comes from outside devsel."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -44,13 +44,14 @@ def is_blank(text: str) -> bool:
 
 
 def say(message: str) -> None:
+    """Write one line to stderr, in devsel's name."""
     if sys.stderr is not None:
         sys.stderr.write(f"devsel: {message}\n")  # One write, since ranks share the stream.
         sys.stderr.flush()
 
 
 def flush_output() -> None:
-    """A stream may be closed, missing, or a program's own object with nothing but `write`."""
+    """Flush the standard streams, of which any may be closed, missing, or unable to flush."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         try:
             stream.flush()  # type: ignore[union-attr]

@@ -6,7 +6,12 @@ import os
 import sys
 
 from devsel._errors import DevselError
+from devsel._host.settings import Settings
 from devsel._text import say
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from devsel._cli.arguments import Arguments
 
 
 def main() -> int:
@@ -18,7 +23,7 @@ def main() -> int:
                 sys.stdout.flush()
     except DevselError as error:
         say(str(error))
-        return error._exit_status
+        return error._exit_status  # noqa: SLF001 (It is not for programs.)
     except KeyboardInterrupt:
         return 130
     except OSError as error:
@@ -35,14 +40,54 @@ def _dispatch(words: list[str]) -> int:
         words, command = words[: words.index("--")], words[words.index("--") + 1 :]
     # The commonest form goes without argparse, which costs as much as starting Python.
     if command and len(words) == 2 and words[0] == "run" and not words[1].startswith("-"):
-        from devsel._cli._run import run
+        from devsel._cli.run import run
 
-        return run(words[1], command)
-    from devsel._cli._arguments import parse
+        return run(words[1], command, Settings(os.environ))
+    from devsel._cli.arguments import parse
 
-    name, arguments = parse(words, command)
-    if sys.stdout is None and name != "run":
+    arguments = parse(words, has_command=bool(command))
+    if sys.stdout is None and arguments.name != "run":
         raise DevselError("standard output is closed. Send it to /dev/null to do without.")
-    module = f"{__name__}._{name}"
-    __import__(module)
-    return int(sys.modules[module].run(**arguments))
+    return _perform(arguments, command)
+
+
+def _perform(arguments: Arguments, command: list[str]) -> int:
+    """Each command imports only its own module, so that `run` does not pay for the tables."""
+    match arguments.name:
+        case "list":
+            from devsel._cli.listing import list_devices
+
+            return list_devices(
+                arguments.selector,
+                everything=arguments.everything,
+                watch=arguments.watch,
+                as_json=arguments.as_json,
+            )
+        case "run":
+            from devsel._cli.run import run
+
+            return run(arguments.selector, command, arguments.settings())
+        case "each":
+            from devsel._cli.each import each
+
+            settings = arguments.settings()
+            return each(arguments.selector, command, settings, keep_going=arguments.keep_going)
+        case "explain":
+            from devsel._cli.explain import explain
+
+            return explain(arguments.selector, arguments.settings())
+        case "env":
+            from devsel._cli.env import env
+
+            settings = arguments.settings()
+            return env(
+                arguments.selector, settings, shell=arguments.shell, as_json=arguments.as_json
+            )
+        case "doctor":
+            from devsel._cli.doctor import doctor
+
+            return doctor(as_json=arguments.as_json)
+        case "completion":
+            from devsel._cli.completion import completion
+
+            return completion(arguments.shell or "bash")

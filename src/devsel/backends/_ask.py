@@ -9,7 +9,7 @@ import sys
 import time
 
 from devsel._errors import NoDeviceError
-from devsel._options import probe_timeout
+from devsel._host.settings import probe_timeout
 from devsel._text import printable
 
 TYPE_CHECKING = False
@@ -17,22 +17,26 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, TypeVar
 
-    from devsel._device import Environment
+    from devsel._host import Environment
 
     T = TypeVar("T")
 
-_PROBES = os.path.join(os.path.dirname(__file__), "_probes")
+#: Given this argument, a frozen program runs PROBE_RUNNER. See `integrations/_pyinstaller`.
+PROBE_FLAG = "--devsel-probe"
 
-# Drivers print as they please, so the answer gets a descriptor of its own. `_exit` skips their
-# exit handlers, which can hang.
-_RUNNER = """
+# The child process. It puts an empty module in place of the probe's package, so that it imports no
+# more of devsel than the probe. Drivers print as they please, so the answer gets a descriptor of
+# its own. `_exit` skips the drivers' exit handlers, which can hang.
+PROBE_RUNNER = """
 import marshal, os, sys
 answers = open(os.dup(1), "wb")
 os.dup2(2, 1)
-module, function = sys.argv[1].split(".")
-sys.path += sys.argv[2:]
+package, module, function, folder, *paths = sys.argv[1:]
+sys.modules[package] = type(sys)(package)
+sys.modules[package].__path__ = [folder]
+sys.path += paths
 try:
-    answer = True, getattr(__import__("probe_" + module), function)()
+    answer = True, getattr(__import__(f"{package}.{module}", fromlist=[function]), function)()
 except Exception as error:
     answer = False, str(error) or repr(error)
 answers.write(marshal.dumps(answer))
@@ -41,19 +45,20 @@ os._exit(0)
 """
 
 
-def in_child(question: str, driver: str, env: Environment) -> Any:
-    """The result of `module.function`, from `_probes/probe_<module>.py`, run under `env`."""
-    if not sys.executable or getattr(sys, "frozen", False):
-        raise NoDeviceError(
-            f"asking {driver} needs a Python interpreter, and this program has none"
-        )
-    # -S keeps the start-up hook out of the child.
-    command = [sys.executable, "-I", "-S", "-c", _RUNNER, question, _PROBES]
+def in_child(probe: str, driver: str, env: Environment) -> Any:
+    """Call `probe`, such as `_amd.probe_hip.devices`, in a child process that has `env`.
+
+    A probe may start a runtime. It imports nothing from devsel but its sibling probes, and returns
+    only what `marshal` can carry. `driver` is what errors call the thing that it asks.
+    """
+    vendor, module, function = probe.split(".")
+    folder = os.path.join(os.path.dirname(__file__), vendor)
+    command = [*_runner_command(driver), f"devsel.backends.{vendor}", module, function, folder]
     command += [path for path in sys.path if isinstance(path, str) and path]
     try:
         output, status = _run(command, env, probe_timeout(env))
     except TimeoutError:
-        raise _silent(driver, env) from None
+        raise _no_answer(driver, env) from None
     except OSError as error:
         raise NoDeviceError(f"cannot start a process to ask {driver}: {error}") from None
     try:
@@ -83,16 +88,26 @@ def in_time(question: Callable[[], T], driver: str, env: Environment) -> T:
     pending.acquire()
     try:
         _thread.start_new_thread(ask, ())
-    except RuntimeError:  # No thread can be had, as at exit.
+    except RuntimeError:  # No thread can be started, as when Python is exiting.
         return question()
     if not pending.acquire(timeout=probe_timeout(env)):
-        raise _silent(driver, env)
+        raise _no_answer(driver, env)
     if errors:
         raise errors[0]
     return answers[0]
 
 
-def _silent(driver: str, env: Environment) -> NoDeviceError:
+def _runner_command(driver: str) -> list[str]:
+    if getattr(sys, "_devsel_runs_probes", False):
+        return [sys.executable, PROBE_FLAG]
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise NoDeviceError(
+            f"asking {driver} needs a Python interpreter, and this program has none"
+        )
+    return [sys.executable, "-I", "-S", "-c", PROBE_RUNNER]  # -S keeps the start-up hook out.
+
+
+def _no_answer(driver: str, env: Environment) -> NoDeviceError:
     return NoDeviceError(
         f"{driver} did not answer within {probe_timeout(env):g} s. "
         "Check the driver, or allow it longer with DEVSEL_PROBE_TIMEOUT."
@@ -113,7 +128,7 @@ if sys.platform == "win32":
 else:
 
     def _run(command: list[str], env: Environment, timeout: float) -> tuple[bytes, int]:
-        """As `subprocess.run`, which costs as much to import as the child does to run."""
+        """The output and exit status. Importing `subprocess` would cost as much as the child."""
         reader, writer = os.pipe()
         with open(reader, "rb", buffering=0) as pipe:
             try:

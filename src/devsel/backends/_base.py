@@ -1,23 +1,22 @@
-"""What a backend must answer."""
+"""What a backend must answer. Built-in backends and outside ones derive from the same class."""
 
 from __future__ import annotations
 
-from devsel import _system
-from devsel._device import Device, Load, Site, shown
-from devsel._errors import TooLateError
+from devsel._device import Load, shown
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from devsel._device import Changes, Environment
+    from devsel._device import Device
+    from devsel._host import Changes, Environment
 
 
 class Backend:
     """An adapter for one runtime. Subclass it, set `name`, and write `devices` and `select`.
 
-    No method may start the runtime in the calling process, or read or write `os.environ`.
-    Raise `NoDeviceError` if the driver is there but does not work.
+    Every other member has a default. No method may start the runtime in the calling process, or
+    read or write `os.environ`. Raise `NoDeviceError` if the driver is there but does not work.
     """
 
     __module__ = "devsel"
@@ -28,14 +27,31 @@ class Backend:
     variables: tuple[str, ...] = ()
     #: The type of a `torch.device` on this backend, if that is not `name`.
     torch_type: str | None = None
+    #: Whether `gpu` and `auto` may take these devices.
+    is_gpu: bool = False
+
+    # Listing
 
     def present(self, env: Environment) -> bool:
         """Whether the driver is installed. Every selection asks, so it must be quick."""
         return True
 
     def devices(self, env: Environment) -> list[Device]:
-        """The devices that the runtime would show under `env`, numbered from 0."""
+        """The devices that the runtime would show under `env`, numbered from 0.
+
+        Tiles and lost devices are listed too, each with a `Placement` that says so.
+        """
         raise NotImplementedError
+
+    def load(self, devices: Sequence[Device], env: Environment) -> list[Load]:
+        """How busy each of `devices` is now."""
+        return [Load() for _ in devices]
+
+    def link_names(self, devices: Sequence[Device], env: Environment) -> list[set[str]]:
+        """The names of each device's fast links. `free` prefers devices that share a name."""
+        return [set() for _ in devices]
+
+    # Selecting
 
     def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
         """The changes to `env` that leave only `devices`, in order. None removes a variable."""
@@ -45,85 +61,55 @@ class Backend:
         """The changes to `env` that leave no device."""
         return self.select([], env, "runtime")
 
+    def select_among(self, chosen: Sequence[Device], env: Environment, layer: str) -> Changes:
+        """This backend's changes for a selection that may hold devices of several backends.
+
+        Override it only if this backend shares a variable with another.
+        """
+        own = [device for device in chosen if device.backend == self.name]
+        return self.select(own, env, layer) if own else self.hide(env)
+
+    def selected_order(self, devices: Sequence[Device], env: Environment) -> list[Device]:
+        """The order in which one process will see `devices`, once they are selected.
+
+        Raise `NoDeviceError` if one process cannot have all of them.
+        """
+        return list(devices)
+
+    # What the runtime shows
+
     def started(self, env: Environment) -> bool:
         """Whether the runtime has already read its variables in this process."""
         return False
 
-    def load(self, devices: Sequence[Device], env: Environment) -> list[Load]:
-        """How busy each of `devices` is now."""
-        return [Load() for _ in devices]
+    def would_show(self, env: Environment) -> list[Device]:
+        """The devices of a runtime that starts under `env`, in the runtime's own order."""
+        return shown(self.devices(env))
 
-    # The rest is for the built-in backends, and may change.
+    def now_showing(self, env: Environment) -> list[Device] | None:
+        """The devices of the runtime that has started in this process. None if it cannot be asked.
 
-    _settled: Environment | None = None  # As of the last selection, which was in time.
-
-    def _changes(self, chosen: Sequence[Device], env: Environment, layer: str) -> Changes:
-        """This backend's part in showing `chosen`, which may be of several backends."""
-        own = [device for device in chosen if device.backend == self.name]
-        return self.select(own, env, layer) if own else self.hide(env)
-
-    def _check_together(self, devices: Sequence[Device]) -> None:
-        """Raise `NoDeviceError` if one process cannot have all of these."""
-
-    def _ordered(self, devices: Sequence[Device], env: Environment) -> list[Device]:
-        """The order that `devices` will have once selected."""
-        return list(devices)
-
-    def _showing(self, env: Environment) -> list[str]:
-        """The keys of the devices that the runtime would show, in the runtime's own order."""
-        return [device._site.key for device in shown(self.devices(env))]
-
-    def _running(self, env: Environment) -> list[str] | None:
-        """The same for the started runtime of this process, or None if that cannot be known.
-
-        It read its variables at an unknown moment, so they count only if they have not changed.
+        devsel then goes by the variables, if they have not changed since the runtime could start.
         """
-        before = self._settled or _system.starting_environment()
-        if before is None or any(before.get(name) != env.get(name) for name in self.variables):
-            return None
-        return self._showing(env)
-
-    def _too_late(self, keys: list[str], wanted: Changes, env: Environment) -> str | None:
-        """Why the `wanted` variables can no longer make this runtime show `keys`, if so."""
-        if self.started(env) and self._running(env) != keys:
-            return f"the {self.name} runtime has already started"
         return None
 
-    def _here(self, env: Environment) -> list[Device]:
-        """What this process's runtime shows, or will show once it starts."""
-        keys = self._running(env) if self.started(env) else self._showing(env)
-        if keys is None:
-            raise TooLateError(
-                f"the variables of {self.name} changed around the time its runtime started, so "
-                "devsel cannot tell what its numbers mean. Set them before the program starts."
-            )
-        known = {device._site.key: device for device in self.devices(env)}
-        return [known.get(key) or Device(self.name, n)._at(Site(key)) for n, key in enumerate(keys)]
+    def torch_names(self, visible: Sequence[Device]) -> list[str | None]:
+        """What torch calls each device that the runtime shows. None for one that torch skips."""
+        return [f"{self.torch_type or self.name}:{number}" for number in range(len(visible))]
 
-    def _torch_devices(self, visible: Sequence[Device]) -> Sequence[Device]:
-        """Those of the `visible` devices that torch numbers."""
-        return visible
+    # Explaining
 
-    def _torch_name(self, device: Device, visible: Sequence[Device]) -> str | None:
-        if device not in (numbered := self._torch_devices(visible)):
-            return None
-        return f"{self.torch_type or self.name}:{numbered.index(device)}"
-
-    def _before_fork(self) -> None:
-        """Note whatever a forked child could no longer find out."""
-
-    def _links(self, devices: Sequence[Device], env: Environment) -> list[set[str]]:
-        """Names of each device's fast links. Two devices that share a name are linked."""
-        return [set() for _ in devices]
-
-    def _masks_in(self, env: Environment) -> list[str]:
-        """The variables of `env` that hide devices, the outermost filter last."""
+    def masks_in(self, env: Environment) -> list[str]:
+        """The variables of `env` that hide devices, with the one that filters first at the end."""
         return [name for name in self.variables if name in env]
 
-    def _misreadings(self, env: Environment) -> list[tuple[str, str]]:
-        """Each inherited variable that does not mean what it seems to, with its fix."""
+    def misreadings(self, env: Environment) -> list[tuple[str, str]]:
+        """A finding and its fix for each variable of `env` that does not mean what it seems to."""
         return []
 
-    def _prove(self, device: Device, env: Environment) -> tuple[bool | None, str]:
-        """Select `device` in a child and ask the runtime: the verdict, and how it was reached."""
+    def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:
+        """Select `device` in a child process, and ask the runtime there which device it got.
+
+        The result is whether that was `device` (None if unknown), and the evidence in words.
+        """
         return None, "this backend offers no way to ask its runtime"

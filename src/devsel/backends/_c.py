@@ -1,10 +1,11 @@
-"""The little of ctypes that asking a driver at start-up needs, made as ctypes itself makes it.
+"""The few parts of ctypes that asking a driver at start-up needs, built on `_ctypes` directly.
 
 Importing the `ctypes` package would cost as much again as all the rest of listing NVIDIA's cards.
 """
 
 from __future__ import annotations
 
+import _ctypes as _extension
 import os
 import sys
 
@@ -12,12 +13,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_ctypes: Any = __import__("_ctypes")
+_ctypes: Any = _extension
 byref = _ctypes.byref
 
 
 def _simple(code: str) -> Any:
-    return type(f"c_{code}", (_ctypes._SimpleCData,), {"_type_": code})
+    return type(f"c_{code}", (_ctypes._SimpleCData,), {"_type_": code})  # noqa: SLF001
 
 
 Char, Int, Unsigned, Pointer, Text = map(_simple, "ciIPz")
@@ -33,7 +34,8 @@ class Library:
         self._handle = handle
 
     def __getattr__(self, name: str) -> Any:
-        function = vars(self)[name] = _Function((name, self))
+        function = _Function((name, self))
+        setattr(self, name, function)
         return function
 
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import sys
 
-from devsel import _system
-from devsel._device import Device, Load
+from devsel import _host
+from devsel._device import Device, Load, Placement
 from devsel.backends._base import Backend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from devsel._device import Changes, Environment
+    from devsel._host import Changes, Environment
 
 
 class Cpu(Backend):
@@ -21,7 +20,8 @@ class Cpu(Backend):
     variables = ("JAX_PLATFORMS",)
 
     def devices(self, env: Environment) -> list[Device]:
-        return [Device("cpu", 0, name=_model(), total_memory=_memory("MemTotal"))]
+        memory, placement = _memory("MemTotal"), Placement("0", kind="cpu")
+        return [Device("cpu", 0, name=_model(), total_memory=memory, placement=placement)]
 
     def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
         return {"ONEAPI_DEVICE_SELECTOR": "*:cpu", "JAX_PLATFORMS": "cpu"}
@@ -29,20 +29,15 @@ class Cpu(Backend):
     def load(self, devices: Sequence[Device], env: Environment) -> list[Load]:
         return [Load(free_memory=_memory("MemAvailable")) for _ in devices]
 
-    def _changes(self, chosen: Sequence[Device], env: Environment, layer: str) -> Changes:
-        alone = all(device.backend == self.name for device in chosen)
-        return self.select(chosen, env, layer) if alone else {}
+    def select_among(self, chosen: Sequence[Device], env: Environment, layer: str) -> Changes:
+        is_alone = all(device.backend == self.name for device in chosen)
+        return self.select(chosen, env, layer) if is_alone else {}
 
-    def _too_late(self, keys: list[str], wanted: Changes, env: Environment) -> str | None:
-        if "jax" in sys.modules and env.get("JAX_PLATFORMS") == "cpu" != wanted["JAX_PLATFORMS"]:
-            return "JAX has already been imported for the CPU alone"
-        return None
+    def torch_names(self, visible: Sequence[Device]) -> list[str | None]:
+        return ["cpu" for _ in visible]
 
-    def _masks_in(self, env: Environment) -> list[str]:
+    def masks_in(self, env: Environment) -> list[str]:
         return []
-
-    def _torch_name(self, device: Device, visible: Sequence[Device]) -> str | None:
-        return "cpu"
 
 
 def _model() -> str | None:
@@ -56,5 +51,5 @@ def _model() -> str | None:
 
 
 def _memory(field: str) -> int | None:
-    words = _system.read("/proc/meminfo").partition(f"{field}:")[2].split(maxsplit=1)
+    words = _host.read("/proc/meminfo").partition(f"{field}:")[2].split(maxsplit=1)
     return int(words[0]) * 1024 if words else None

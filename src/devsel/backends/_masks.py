@@ -6,23 +6,25 @@ from devsel._text import C_SPACE, counted, is_number, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from devsel._device import Environment
+    from devsel._host import Environment
 
 _NOTHING = ("", "-1", "none", "nodevfiles", "void")
 
 
-def misreading(name: str, env: Environment, reads: int, exist: int) -> list[tuple[str, str]]:
-    """A finding if `name`, which leaves `reads` of `exist` devices, seems to name others."""
+def misreading(name: str, env: Environment, left: int, total: int) -> list[tuple[str, str]]:
+    """A finding if the variable `name` seems to list more than the `left` of `total` it leaves."""
     value = env.get(name)
-    if value is None or not exist or value.strip().lower() in _NOTHING:
+    if value is None or not total or value.strip().lower() in _NOTHING:
         return []
     entries = [entry.strip(C_SPACE + "'\"[]()") for entry in value.split(",")]
     entries = [entry for entry in entries if entry]
-    names_one = [is_number(e.replace(".", "", 1)) or e[:4] in ("GPU-", "MIG-") for e in entries]
-    if all(names_one) and reads >= len(entries):
+    names_a_device = [
+        is_number(e.replace(".", "", 1)) or e[:4] in ("GPU-", "MIG-") for e in entries
+    ]
+    if all(names_a_device) and left >= len(entries):
         return []
-    finding = f"{name}={quoted(value)} leaves {counted(reads, 'device')} of {exist}"
-    if any(is_number(entry) and int(entry) >= exist for entry in entries):
+    finding = f"{name}={quoted(value)} leaves {counted(left, 'device')} of {total}"
+    if any(is_number(entry) and int(entry) >= total for entry in entries):
         return [
             (
                 f"{finding}: it holds numbers that do not exist here",

@@ -12,11 +12,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from devsel._device import Changes, Environment
+    from devsel._host import Changes, Environment
 
 
 class Mps(Backend):
     name = "mps"
+    is_gpu = True
 
     def present(self, env: Environment) -> bool:
         return sys.platform == "darwin" and os.uname().machine == "arm64"

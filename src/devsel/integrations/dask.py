@@ -10,8 +10,11 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING, Any
 
+from devsel import _host
 from devsel._errors import WorkerError
-from devsel._workers import Deal, describe_exit, require_positive
+from devsel._host.settings import Settings
+from devsel._workers import Assignment, require_positive
+from devsel._workers.lifetime import describe_exit, die_with_parent
 
 try:
     import dask.config
@@ -21,7 +24,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. Install devsel with its extra `dask`.") from None
 
 if TYPE_CHECKING:
-    from devsel._api import Layer
+    from devsel._host.settings import Layer
 
 __all__ = ["LocalDeviceCluster"]
 
@@ -29,11 +32,11 @@ __all__ = ["LocalDeviceCluster"]
 _LOOPBACK = "127.0.0.1"
 _EXIT_PATIENCE = 15  # seconds
 
-# Tasks name the modules of the program that sends them, so a nanny looks where that does.
-_NANNY = """
+# A nanny gets this program's `sys.path`, since the tasks name this program's modules.
+_NANNY = f"""
 import json, sys
 parent, sys.path[:] = json.loads(sys.argv.pop())
-from devsel._workers import die_with_parent
+from {die_with_parent.__module__} import die_with_parent
 die_with_parent(parent)
 from distributed.cli.dask_spec import main
 main()
@@ -58,7 +61,7 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
         wait: float | None = None,
         layer: Layer | None = None,
     ) -> None:
-        require_positive(threads_per_worker=threads_per_worker)
+        require_positive("threads_per_worker", threads_per_worker)
         options = {
             "host": host,
             "nthreads": threads_per_worker,
@@ -69,15 +72,16 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
             **(worker_options or {}),
         }
         json.dumps(options)  # They cross a command line; better to fail before anything starts.
-        self._deal = Deal(selector, wait=wait, layer=layer)
         config = {"DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(dask.config.config)}
         scheduler = {"host": host, "port": scheduler_port, "dashboard_address": dashboard_address}
+        settings = Settings(_host.environment(), wait=wait, layer=layer)
+        self._assignment = Assignment(selector, settings)
         workers = {
             str(selection): {
                 "cls": _Worker,
                 "options": {"env": selection.environ() | config, "nanny": options},
             }
-            for selection in self._deal.selections
+            for selection in self._assignment.selections
         }
         try:
             super().__init__(
@@ -87,7 +91,7 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
             )
             self.sync(self._await_workers)
         except BaseException:
-            self._deal.release()
+            self._assignment.release()
             if getattr(self, "scheduler", None):
                 self.close()
             raise
@@ -109,11 +113,11 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
         try:
             await super()._close()
         finally:
-            self._deal.release()
+            self._assignment.release()
 
 
 class _Worker(ProcessInterface):  # type: ignore[misc]
-    """A nanny in a process of its own. `Nanny(env=)` comes only after `__main__` is imported."""
+    """A nanny in a process of its own. `Nanny(env=)` would be too late: `__main__` runs first."""
 
     def __init__(
         self, scheduler: str, name: str, env: dict[str, str], nanny: dict[str, Any]

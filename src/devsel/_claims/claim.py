@@ -1,0 +1,175 @@
+"""The locks that this process holds, and the names that stand for a device in the lock directory.
+
+Claims nest. A job that picks inside its parent's claim must compete with its siblings, and not with
+the parent. So the parent passes on a *lease* for each device, and each *depth* of nesting has lock
+names of its own.
+"""
+
+from __future__ import annotations
+
+import os
+
+from devsel._claims.descriptor import Descriptor, duplicate_far_up
+from devsel._text import is_number
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+    from typing import Final
+
+    from devsel._device import Device
+
+_SAFE = frozenset("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.:")
+
+
+class Names:
+    """The lock names for the device that has `key`, inside `depth` claims of ancestors.
+
+    files:  the files to lock, each with whether its lock is a shared one.
+    marks:  the marks that a holder sets.
+    rivals: the marks of which any one means that the device is claimed.
+    """
+
+    def __init__(self, key: str, depth: int) -> None:
+        self.key: Final = key
+        self.depth: Final = depth
+        card, _, part = key.partition("+")
+        if depth:
+            card += f"@{depth}"
+        if part:
+            self.files = {f"{card}.lock": True, f"{card}+{part}.lock": False}
+            self.marks = {f"{card}+", f"{card}+{part}"}
+            self.rivals = {card, f"{card}+{part}"}
+        else:
+            self.files = {f"{card}.lock": False}
+            self.marks = {card}
+            self.rivals = {card, f"{card}+"}
+
+
+class Lease:
+    """Tells a descendant that it is inside `depth` claims on the device that has `key`.
+
+    That is true for as long as somebody marks `token`, which is random.
+    """
+
+    def __init__(self, key: str, depth: int, token: str) -> None:
+        self.key: Final = key
+        self.depth: Final = depth
+        self.token: Final = token
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.depth}/{self.token}"
+
+    @classmethod
+    def parse(cls, text: str) -> Lease | None:
+        key, _, rest = text.partition("=")
+        depth, _, token = rest.partition("/")
+        is_whole = key and token and is_number(depth) and len(depth) <= 3
+        return cls(key, int(depth), token) if is_whole else None
+
+    @property
+    def marks(self) -> set[str]:
+        """The token, and the device's marks at every depth from the outermost in.
+
+        The ancestors hold the outer marks too, but they may end first. Outsiders must then still
+        find the device claimed.
+        """
+        levels = (Names(self.key, depth) for depth in range(self.depth))
+        return {self.token, *(mark for names in levels for mark in names.marks)}
+
+
+class Lock:
+    """The hold on one device. Its last descriptor has the marks, and the others the files."""
+
+    def __init__(self, lease: Lease, descriptors: Sequence[Descriptor]) -> None:
+        self.lease: Final = lease
+        self.descriptors: Final = descriptors
+
+    def is_held(self) -> bool:
+        """False once it is released, in a forked child, and if the program closed a descriptor."""
+        return all(descriptor.is_open() for descriptor in self.descriptors)
+
+    def covers(self, device: Device) -> bool:
+        """Whether this is held on the device, or on its card."""
+        return self.lease.key in enclosing_keys(device) and self.is_held()
+
+    def release(self) -> None:
+        # The marks go last, so that whoever sees them gone finds the files unlocked.
+        for descriptor in self.descriptors:
+            descriptor.close()
+
+
+class Claim:
+    """Locks on some devices. No two claims share a descriptor, so each is released by itself."""
+
+    def __init__(self, locks: Iterable[Lock] = ()) -> None:
+        self.locks: list[Lock] = list(locks)
+
+    @property
+    def leases(self) -> list[str]:
+        return [str(lock.lease) for lock in self.locks]
+
+    def is_held(self) -> bool:
+        return all(lock.is_held() for lock in self.locks)
+
+    def covers(self, device: Device) -> bool:
+        return any(lock.covers(device) for lock in self.locks)
+
+    def overlaps(self, device: Device) -> bool:
+        """Whether a lock is held on this device, on its card, or on a part of it."""
+        parts = (lock for lock in self.locks if lock.lease.key.startswith(f"{key_of(device)}+"))
+        return self.covers(device) or any(lock.is_held() for lock in parts)
+
+    def copy(self, devices: Sequence[Device] | None = None) -> Claim:
+        """A second claim on the same locks: those that cover `devices`, or else all of them."""
+        locks = filter(Lock.is_held, self.locks) if devices is None else self._covering(devices)
+        return Claim(Lock(lock.lease, [d.duplicate() for d in lock.descriptors]) for lock in locks)
+
+    def descriptors_for_child(self, devices: Sequence[Device]) -> list[int]:
+        """Duplicates of the locks on `devices`. Unlike a `Descriptor`, they survive a fork."""
+        locks = self._covering(devices)
+        return [duplicate_far_up(d.number) for lock in locks for d in lock.descriptors]
+
+    def survive_exec(self) -> None:
+        for lock in self.locks:
+            for descriptor in lock.descriptors:
+                os.set_inheritable(descriptor.number, True)
+
+    def release(self) -> None:
+        for lock in self.locks:
+            lock.release()
+
+    def stored(self) -> list[tuple[str, list[int]]]:
+        """Plain values from which `restored` makes this claim again, after an `exec`."""
+        held = (lock for lock in self.locks if lock.is_held())
+        return [(str(lock.lease), [d.number for d in lock.descriptors]) for lock in held]
+
+    @classmethod
+    def restored(cls, stored: Iterable[tuple[str, list[int]]]) -> Claim:
+        parsed = ((Lease.parse(text), numbers) for text, numbers in stored)
+        return cls(Lock(lease, [*map(Descriptor, numbers)]) for lease, numbers in parsed if lease)
+
+    def _covering(self, devices: Sequence[Device]) -> list[Lock]:
+        return [lock for lock in self.locks if any(map(lock.covers, devices))]
+
+
+def key_of(device: Device) -> str:
+    """`CARD` for a whole card, and `CARD+PART` for a part of one."""
+    card = f"{device.backend}-{_escape(device.placement.card)}"
+    return f"{card}+{_escape(device.placement.part)}" if device.placement.part else card
+
+
+def enclosing_keys(device: Device) -> set[str]:
+    """The keys under which a claim would cover this device: its own, and its card's."""
+    key = key_of(device)
+    return {key, key.partition("+")[0]}
+
+
+def _escape(text: str) -> str:
+    """Text as letters, digits and a few signs, safe in a file name."""
+    if _SAFE.issuperset(text):
+        return text
+    return "".join(
+        chr(octet) if chr(octet) in _SAFE else f"%{octet:02X}"
+        for octet in text.encode(errors="surrogatepass")
+    )

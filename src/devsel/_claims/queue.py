@@ -1,0 +1,144 @@
+"""The order of waiters. Each holds a ticket: a locked file that lists what it waits for."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from devsel._claims.directory import UnusableError, is_named, try_lock
+from devsel._host import processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from devsel._claims.descriptor import Descriptor
+    from devsel._claims.directory import Directory
+
+
+_PREFIX = "wait-1-"  # 1 is the version of the format.
+_HEARTBEAT = 0.5  # Seconds between renewals of a ticket's time stamp.
+_SILENCE = 5  # Seconds without a renewal, after which a ticket does not count.
+
+
+class Queue:
+    """One process's place among the waiters. Until it joins, it is last."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._earlier_namespace = _pid_namespace()
+        self._name: str | None = None
+        self._ticket: Descriptor | None = None
+        self._wants: set[str] = set()
+        self._renewed_at = 0.0
+        self._earlier_names: list[str] = []
+        self._listed_mtime: float | None = None  # The directory's, when those were listed.
+        self.position = 0  # How many waiters were ahead, as of the last call of `ahead`.
+
+    def wait_for(self, wants: set[str]) -> None:
+        """Join the queue, or stay in it, with these marks on the ticket."""
+        if self._ticket is None or wants != self._wants or not self._is_posted(self._ticket):
+            self._issue(wants)
+        elif time.monotonic() - self._renewed_at > _HEARTBEAT:
+            os.utime(self._ticket.number)
+            self._renewed_at = time.monotonic()
+
+    def leave(self) -> None:
+        if self._name is not None and self._ticket is not None:
+            self._remove(self._name)
+            self._ticket.close()
+        self._name = self._ticket = None
+
+    def ahead(self) -> Iterator[set[str]]:
+        """The marks that each earlier waiter wants, nearest first. Tickets are read lazily."""
+        earlier = self._earlier()
+        self.position = len(earlier)
+        for name in earlier:
+            if wants := self._read(name):
+                yield wants
+            else:
+                self.position -= 1
+
+    def _is_posted(self, ticket: Descriptor) -> bool:
+        return is_named(ticket, str(self._name), self._directory.descriptor)
+
+    def _earlier(self) -> list[str]:
+        """The tickets ahead of this one. They are listed again only if the directory changed."""
+        changed = os.fstat(self._directory.descriptor.number).st_mtime
+        if changed != self._listed_mtime:
+            # The time stamp is coarse, so a fresh one could stand for a later change too.
+            self._listed_mtime = changed if time.time() - changed > 1 else None
+            names = os.listdir(self._directory.descriptor.number)
+            tickets = (name for name in names if name.startswith(_PREFIX))
+            self._earlier_names = sorted(
+                (n for n in tickets if not self._name or n < self._name), reverse=True
+            )
+        return self._earlier_names
+
+    def _issue(self, wants: set[str]) -> None:
+        """Post a ticket. It is locked and filled under another name, since unlocked means dead."""
+        unique = os.urandom(4).hex()
+        name = (
+            self._name
+            or f"{_PREFIX}{time.time_ns():020}-{self._earlier_namespace}-{os.getpid()}-{unique}"
+        )
+        directory, ticket = self._directory.descriptor.number, None
+        try:
+            ticket = self._directory.create(f"new-{unique}", os.O_WRONLY)
+            try_lock(ticket)
+            os.write(ticket.number, "\n".join(sorted(wants)).encode())
+            os.rename(f"new-{unique}", name, src_dir_fd=directory, dst_dir_fd=directory)
+        except OSError as error:
+            if ticket is not None:
+                ticket.close()
+                self._remove(f"new-{unique}")
+            was_cleaned = ticket is not None or not self._directory.is_in_place()
+            if isinstance(error, FileNotFoundError) and was_cleaned:
+                return  # The next look tries again.
+            raise self._directory.unusable(error.strerror) from None
+        if self._ticket is not None:
+            self._ticket.close()
+        self._name, self._ticket, self._wants, self._renewed_at = (
+            name,
+            ticket,
+            wants,
+            time.monotonic(),
+        )
+
+    def _read(self, name: str) -> set[str] | None:
+        """The marks on a ticket, or None if its waiter is dead, stopped or silent."""
+        try:
+            ticket = self._directory.open(name, create=False)
+        except UnusableError:
+            return None
+        try:
+            if try_lock(ticket, shared=True):
+                if not os.fstat(ticket.number).st_nlink:  # Its owner has just replaced it.
+                    return self._read(name)
+                self._remove(name)
+                return None
+            is_silent = time.time() - os.fstat(ticket.number).st_mtime > _SILENCE
+            if is_silent or self._is_stopped(name):
+                return None
+            return set(os.fsdecode(os.read(ticket.number, 1 << 16)).split())
+        finally:
+            ticket.close()
+
+    def _is_stopped(self, name: str) -> bool:
+        """A stopped waiter in another container cannot be seen, and counts until it is silent."""
+        fields = name.split("-")
+        is_in_this_namespace = len(fields) == 6 and fields[3] == self._earlier_namespace
+        return is_in_this_namespace and processes.is_stopped(fields[4])
+
+    def _remove(self, name: str) -> None:
+        try:
+            os.unlink(name, dir_fd=self._directory.descriptor.number)
+        except OSError:  # It is gone, or is another user's.
+            pass
+
+
+def _pid_namespace() -> str:
+    try:
+        return str(os.stat("/proc/self/ns/pid").st_ino)
+    except OSError:
+        return "0"

@@ -1,0 +1,195 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+import devsel
+from devsel._host.settings import Settings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Literal
+
+    from devsel._host.settings import Layer
+
+_EXAMPLES = """\
+examples:
+  devsel                                     list the devices, and what to call them
+  devsel run cuda:1 -- python train.py       run on one card
+  devsel run gpu:free --wait -- ./job        wait for an idle card, and claim it
+  devsel run cuda:4-7,rank -- torchrun ...   give each rank its own card
+  devsel each gpu -- dask worker ADDRESS     one copy per device
+  devsel explain 'cuda:mem=20G,best'         see what a selector would do
+  v=$(devsel env xpu:2) && eval "$v"         select in this shell
+  DEVSEL=rocm:0 python app.py                select for an unchanged script
+
+selectors:
+  backend[:item,...]; join with ';' for both, or with '|' for the first that works
+  backend   cuda  rocm  xpu  opencl  mps  cpu  gpu  auto
+  item      1  0-3  2.1  GPU-8f3a  0000:65:00.0  all  name=4090  mem=20G
+            free  best  rank  count=2
+
+exit status:
+  2 bad selector or usage, 69 no such device, 75 nothing free,
+  126 and 127 as in a shell; otherwise the command's own
+"""
+
+
+class Arguments:
+    """What the command line says. A command leaves the values that it does not take as they are."""
+
+    name: Literal["list", "run", "each", "explain", "env", "doctor", "completion"]
+    selector: str  # For `list` it may be None.
+    wait: str | None = None
+    layer: Layer | None = None
+    bind_cpus: bool | None = None
+    keep_going = everything = watch = as_json = False
+    shell: str | None = None
+
+    def settings(self) -> Settings:
+        return Settings(os.environ, wait=self.wait, layer=self.layer, bind_cpus=self.bind_cpus)
+
+
+def parse(words: list[str], *, has_command: bool) -> Arguments:
+    """`words` end before the `--` of `run` and `each`, after which the command follows."""
+    parser, commands = _build()
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(parser)
+    if not words or (words[0].startswith("--") and words[0] not in ("--help", "--version")):
+        words = ["list", *words]
+    if words[0] not in commands and "--" in words:
+        parser.error("to run a command, write: devsel run SELECTOR -- COMMAND")
+    if words[0] in ("run", "each"):
+        # argparse would take the selector after a bare --wait for its value.
+        following = [*words[1:], ""]
+        words = [
+            "--wait=inf"
+            if word == "--wait" and not (_is_seconds(after) and _has_other_selector(words, at))
+            else word
+            for at, (word, after) in enumerate(zip(words, following, strict=True))
+        ]
+    arguments, unknown = parser.parse_known_args(words, Arguments())
+    name = arguments.name
+    if name in ("run", "each") and not has_command:
+        commands[name].error(f"put the command after --, as in: devsel {name} gpu -- python app.py")
+    if unknown:
+        commands[name].error(f"unrecognized arguments: {' '.join(map(repr, unknown))}")
+    return arguments
+
+
+def _is_seconds(word: str) -> bool:
+    return word.replace(".", "", 1).isdigit() or word == "inf"
+
+
+def _has_other_selector(words: list[str], at: int) -> bool:
+    """Whether a selector stands elsewhere, so that `--wait 1` cannot mean device 1."""
+    rest = words[1:at] + words[at + 2 :]
+    return any(not word.startswith("--") and word not in ("driver", "runtime") for word in rest)
+
+
+def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        prog="devsel",
+        description="Put a program on the accelerator you meant.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"devsel {devsel.__version__}")
+    subparsers = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
+
+    def add(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        return subparsers.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=f"example:\n  {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    listing = add("list", "show the devices (the default)", "devsel list cuda --watch")
+    _add_selector(listing, nargs="?")
+    listing.add_argument(
+        "--all", action="store_true", dest="everything", help="add what the environment hides"
+    )
+    form = listing.add_mutually_exclusive_group()
+    form.add_argument("--watch", action="store_true", help="refresh every second, until Ctrl-C")
+    _add_json(form)
+
+    _add_launch_options(
+        add("run", "run a command on a selection", "devsel run cuda:free --wait -- ./job")
+    )
+
+    each = add("each", "run one copy of a command per device", "devsel each cuda:0-3 -- ./burn-in")
+    _add_launch_options(each)
+    each.add_argument("--keep-going", action="store_true", help="let the rest go on if one fails")
+
+    explain = add("explain", "show what a selector would do", "devsel explain cuda:free,count=2")
+    _add_selector(explain)
+    _add_layer(explain)
+
+    env = add("env", "print a selection's variables", 'v=$(devsel env cuda:1) && eval "$v"')
+    _add_selector(env)
+    _add_layer(env)
+    form = env.add_mutually_exclusive_group()
+    shells = ("sh", "bash", "zsh", "fish", "powershell", "cmd", "dotenv")
+    form.add_argument("--shell", choices=shells, help="the syntax (default: sh)")
+    _add_json(form)
+
+    _add_json(
+        add("doctor", "find what is wrong, and prove each device", "devsel doctor > report.txt")
+    )
+
+    completion = add("completion", "print shell completion", 'eval "$(devsel completion bash)"')
+    completion.add_argument("shell", choices=("bash", "zsh", "fish", "powershell"))
+    return parser, subparsers.choices
+
+
+def _add_launch_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s SELECTOR [options] -- COMMAND [ARGUMENT ...]"
+    _add_selector(parser)
+    parser.add_argument(
+        "--wait",
+        nargs="?",
+        const="inf",
+        metavar="SECONDS",
+        help="wait for a pick (default: for ever)",
+    )
+    _add_layer(parser)
+    parser.add_argument(
+        "--bind-cpus", action="store_true", default=None, help="run on the CPUs near the device"
+    )
+
+
+def _add_selector(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
+    action = parser.add_argument(
+        "selector",
+        metavar="SELECTOR",
+        help="such as cuda:1, rocm:0-3, gpu:free or cpu",
+        nargs=nargs,
+    )
+    action.completer = _complete_selector  # type: ignore[attr-defined]
+
+
+def _add_layer(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--layer",
+        choices=("runtime", "driver"),
+        help="which of AMD's or Intel's variables to write",
+    )
+
+
+def _add_json(parser: Any) -> None:
+    parser.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+
+
+def _complete_selector(**_: object) -> list[str]:
+    devices = devsel.devices()
+    backends = dict.fromkeys(["gpu", *(d.backend for d in devices if d.backend != "cpu")])
+    picks = [f"{backend}{pick}" for backend in backends for pick in ("", ":free", ":best", ":rank")]
+    return [*map(str, devices), *picks, "auto"]

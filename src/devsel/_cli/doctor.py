@@ -1,0 +1,221 @@
+"""`devsel doctor`: what is wrong here, with proof that each device can be selected."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypedDict
+
+import devsel
+from devsel._claims import open_ledger
+from devsel._device import Device, shown
+from devsel._errors import DevselError
+from devsel._frameworks import torch_vendor
+from devsel._host import changed
+from devsel._host.settings import OPTIONS, Settings, variable_of
+from devsel._process import startup
+from devsel._resolver import find_devices
+from devsel._resolver.context import Context
+from devsel._resolver.request import Request
+from devsel._resolver.variables import involved, variable_names
+from devsel._text import counted, is_blank, printable, quoted
+from devsel.backends import _registry
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from devsel._host import Environment
+    from devsel._resolver.inventory import Inventory
+
+    Finding = tuple[str, str]  # What is wrong, and the fix.
+
+_HOOK_PATIENCE = 60  # seconds
+
+
+class Proof(TypedDict):
+    selector: str
+    name: str | None
+    uuid: str | None
+    pci: str | None
+    proved: bool | None
+    evidence: str
+
+
+class Problem(TypedDict):
+    problem: str
+    fix: str
+
+
+class Report(TypedDict):
+    """What `--json` prints."""
+
+    version: str
+    python: str
+    platform: str
+    environment: dict[str, str]
+    devices: list[Proof]
+    notes: list[str]
+    findings: list[Problem]
+
+
+def doctor(*, as_json: bool) -> int:
+    report = _examine(os.environ.copy())
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        text = "\n".join(map(printable, _lines(report)))
+        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    return 1 if report["findings"] else 0
+
+
+def _examine(given_env: dict[str, str]) -> Report:
+    findings = list(_bad_options(given_env))
+    # A bad option would stop every other check, so they then run with the defaults.
+    env = changed(given_env, dict.fromkeys(map(variable_of, OPTIONS))) if findings else given_env
+    context = Context(env)
+    inventory = context.inventory
+    devices = [device for device in shown(inventory.everything()) if device.backend != "cpu"]
+    with ThreadPoolExecutor(4) as pool:
+        proofs = list(pool.map(lambda device: _prove(device, env), devices))
+    findings += [
+        *(finding for name in inventory.accelerators for finding in inventory.misreadings(name)),
+        *(
+            (fault, "Mend the driver, or select another device.")
+            for fault in inventory.faults(inventory.accelerators)
+        ),
+        *_unmeasurable(devices, inventory),
+        *_exported_selector(context),
+        *_hook(env),
+        *_foreign_torch(devices, inventory),
+        *_lock_directory(devices, env),
+        *(_wrong_card(proof) for proof in proofs if proof["proved"] is False),
+    ]
+    relevant = variable_names(involved([], inventory), inventory)
+    relevant += [name for name in given_env if name.startswith("DEVSEL_")]
+    exported = {} if startup.set_aside is None else {"DEVSEL": startup.set_aside}
+    return {
+        "version": devsel.__version__,
+        "python": f"{platform.python_version()} ({sys.executable})",
+        "platform": platform.platform(),
+        "environment": {name: given_env[name] for name in relevant if name in given_env} | exported,
+        "devices": proofs,
+        "notes": list(_notes(devices, context)),
+        "findings": [{"problem": problem, "fix": fix} for problem, fix in dict.fromkeys(findings)],
+    }
+
+
+def _lines(report: Report) -> Iterator[str]:
+    yield f"devsel {report['version']}, Python {report['python']}, {report['platform']}"
+    yield from (f"{name}={quoted(value)}" for name, value in report["environment"].items())
+    yield ""
+    for proof in report["devices"]:
+        verdict = {True: "proved", False: "WRONG", None: "not proved"}[proof["proved"]]
+        yield f"{proof['selector']}  {proof['name'] or ''}  {proof['pci'] or ''}"
+        yield f"  {verdict}: {proof['evidence']}"
+    yield from (f"note: {note}" for note in report["notes"])
+    yield ""
+    for finding in report["findings"]:
+        yield from f"problem: {finding['problem']}".splitlines()
+        yield f"    fix: {finding['fix']}"
+    yield f"{counted(len(report['findings']), 'problem')} found."
+
+
+def _prove(device: Device, env: Environment) -> Proof:
+    try:
+        proved, evidence = _registry.get(device.backend).prove_selection(device, env)
+    except DevselError as error:
+        proved, evidence = False, str(error)
+    return {
+        "selector": str(device),
+        "name": device.name,
+        "uuid": device.uuid,
+        "pci": device.pci,
+        "proved": proved,
+        "evidence": evidence,
+    }
+
+
+def _wrong_card(proof: Proof) -> Finding:
+    return (
+        f"selecting {proof['selector']} does not give that device: {proof['evidence']}",
+        "Try DEVSEL_LAYER=driver, and report this output to devsel's maintainers.",
+    )
+
+
+def _bad_options(env: dict[str, str]) -> Iterator[Finding]:
+    for name in map(variable_of, OPTIONS):
+        try:
+            Settings({name: env.get(name, "")})
+        except DevselError as error:
+            yield str(error), f"Mend or unset {name}."
+
+
+def _unmeasurable(devices: list[Device], inventory: Inventory) -> Iterator[Finding]:
+    try:
+        inventory.loads(devices)
+    except DevselError as error:
+        yield str(error), "Until that is mended, select by number."
+
+
+def _exported_selector(context: Context) -> Iterator[Finding]:
+    if is_blank(text := startup.set_aside or ""):
+        return
+    try:
+        find_devices(Request(text, "look", Settings(context.current_env)), context)
+    except devsel.BusyError:
+        pass
+    except DevselError as error:
+        yield f"DEVSEL stops every Python program: {error}", "Mend it, or `unset DEVSEL`."
+
+
+def _hook(env: dict[str, str]) -> Iterator[Finding]:
+    """Applying DEVSEL removes it, so a program that still has it was never narrowed."""
+    command = [sys.executable, "-c", "import os; raise SystemExit('DEVSEL' in os.environ)"]
+    try:
+        child = subprocess.run(
+            command, env={**env, "DEVSEL": "cpu"}, capture_output=True, timeout=_HOOK_PATIENCE
+        )
+    except subprocess.TimeoutExpired:
+        child = None
+    if child is None or child.returncode:
+        yield (
+            "the start-up hook does not run, so DEVSEL does nothing until a script imports devsel",
+            "Install devsel with pip or uv into this environment (not with --target or "
+            "PYTHONPATH), or use `devsel run`.",
+        )
+
+
+def _foreign_torch(devices: list[Device], inventory: Inventory) -> Iterator[Finding]:
+    built_for = torch_vendor()
+    vendors = [name for name in inventory.gpu_backends() if any(d.backend == name for d in devices)]
+    if vendors and built_for not in (None, "cpu", *vendors):
+        yield (
+            f"torch was built for {built_for}, but the devices here are {' and '.join(vendors)}",
+            f"Install a {vendors[0]} build of torch.",
+        )
+
+
+def _lock_directory(devices: list[Device], env: Environment) -> Iterator[Finding]:
+    if sys.platform == "win32":
+        return
+    try:
+        with open_ledger(env, create=True) as ledger:
+            ledger.check(devices)
+    except DevselError as error:
+        problem, _, fix = str(error).rpartition(". ")
+        yield problem, fix
+
+
+def _notes(devices: list[Device], context: Context) -> Iterator[str]:
+    if not devices:
+        yield "there is no accelerator in the allocation"
+    if (built_for := torch_vendor()) == "cpu":
+        yield "torch is a CPU-only build"
+    elif built_for:
+        yield f"torch was built for {built_for}"
+    if context.rank:
+        yield f"this is {context.rank}"

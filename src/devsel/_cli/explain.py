@@ -1,0 +1,68 @@
+"""`devsel explain`: what a selector would do, and why. It claims nothing."""
+
+from __future__ import annotations
+
+import shlex
+from typing import TYPE_CHECKING
+
+from rich.table import Table
+from rich.text import Text
+
+from devsel._cli.table import console
+from devsel._process import report
+from devsel._process.apply import context_for_others
+from devsel._resolver import resolve
+from devsel._resolver.advice import in_words
+from devsel._resolver.request import Request
+from devsel._text import listed, printable
+
+if TYPE_CHECKING:
+    from devsel._device import Device
+    from devsel._host.settings import Settings
+    from devsel._resolver import Outcome
+
+
+def explain(selector: str, settings: Settings) -> int:
+    context = context_for_others()
+    outcome = resolve(Request(selector, "look", settings), context)
+    plan, out = outcome.plan, console()
+    out.print(Text(printable(f"{outcome.selector} selects {listed(plan.devices)}"), "bold"))
+    for failure in outcome.passed_over:
+        out.print(printable(f"passed over {in_words(failure)}"))
+    if outcome.rank:
+        out.print(f"This is {outcome.rank}, which computes on {plan.devices[plan.position]}.")
+    verdicts = _verdicts(outcome, context.inventory.everything())
+    out.print("", verdicts, "", Text("Variables", "bold"), sep="\n")
+    for name, value in plan.changes.items():
+        out.print(printable(f"  {_change(name, context.current_env.get(name), value)}"))
+    report.warn(outcome.warnings)
+    return 0
+
+
+def _change(name: str, old: str | None, new: str | None) -> str:
+    line = f"unset {name}" if new is None else f"{name}={shlex.quote(new)}"
+    if old is None:
+        return line
+    return f"{line}  (as it is)" if old == new else f"{line}  (was {shlex.quote(old)})"
+
+
+def _verdicts(outcome: Outcome, allocation: list[Device]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in ("Device", "Name", "Verdict", "In torch"):
+        table.add_column(header, no_wrap=header in ("Device", "In torch"), overflow="fold")
+    torch_names = dict(zip(outcome.plan.devices, outcome.plan.torch_names, strict=True))
+    reasons = outcome.met.reasons(outcome.rank)
+    candidates = {d for verdict in outcome.met.verdicts for d in verdict.match.candidates}
+    no_reason = "not in the choice that was met" if outcome.passed_over else "another backend"
+    for device in dict.fromkeys([*allocation, *reasons]):
+        if device.placement.state == "nested" and device not in candidates:
+            continue
+        is_taken = device in torch_names
+        verdict = f"{'taken' if is_taken else 'passed over'}: {reasons.get(device, no_reason)}"
+        table.add_row(
+            Text(str(device), "bold cyan" if is_taken else ""),
+            Text(printable(device.name or "-")),
+            Text(printable(verdict), "green" if is_taken else "dim"),
+            Text(torch_names[device] or "no name") if is_taken else "",
+        )
+    return table

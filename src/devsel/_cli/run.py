@@ -1,0 +1,61 @@
+"""`devsel run`: select, then become the command, whose signals and exit status are its own."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from devsel._process import report
+from devsel._process.apply import context_for_others
+from devsel._resolver import resolve
+from devsel._resolver.request import Request
+from devsel._selection import Selection
+from devsel._text import quoted, say
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+    from devsel._host.settings import Settings
+
+
+def run(selector: str, command: list[str], settings: Settings) -> int:
+    with resolve(Request(selector, "launch", settings), context_for_others()) as outcome:
+        report.warn(outcome.warnings)
+        report.mapping(outcome.selector, outcome.plan, outcome.rank, settings)
+        if binding := report.binding(outcome.plan, settings):
+            binding.apply()
+        if outcome.claim:
+            outcome.claim.survive_exec()
+        try:
+            return _become(command, Selection(outcome.plan).environ())
+        except (OSError, ValueError) as error:
+            return cannot_run(command, error)
+
+
+def cannot_run(command: list[str], error: Exception) -> int:
+    """Say so, and give the exit status that a shell would."""
+    missing = isinstance(error, FileNotFoundError) or not command[0]
+    why = "command not found" if missing else getattr(error, "strerror", error)
+    say(f"cannot run {quoted(command[0])}: {why}")
+    return 127 if missing else 126
+
+
+if sys.platform == "win32":
+
+    def _become(command: list[str], env: dict[str, str]) -> int:
+        """On Windows, `exec` would return to the shell at once, with status 0."""
+        import signal
+        import subprocess
+
+        child = subprocess.Popen(command, env=env)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The console sends it to the child too.
+        return child.wait()
+
+else:
+
+    def _become(command: list[str], env: dict[str, str]) -> NoReturn:
+        signals: Any = __import__("_signal")  # `signal` would import `enum`.
+        for ignored_by_python in (signals.SIGPIPE, signals.SIGXFSZ):
+            signals.signal(ignored_by_python, signals.SIG_DFL)
+        os.execvpe(command[0], command, env)

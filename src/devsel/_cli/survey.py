@@ -1,0 +1,142 @@
+"""The facts that `devsel list` shows: each device, its load, and who has it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from devsel._claims import open_ledger
+from devsel._device import Device, Load, by_backend, shown
+from devsel._errors import DevselError, NoDeviceError
+from devsel._host import changed, processes
+from devsel._host.settings import Settings
+from devsel._process.apply import context_for_others
+from devsel._resolver import find_devices
+from devsel._resolver.inventory import Inventory
+from devsel._resolver.request import Request
+from devsel.backends import _registry
+
+if TYPE_CHECKING:
+    from devsel._resolver.context import Context
+
+
+@dataclass
+class Row:
+    device: Device
+    load: Load = field(default_factory=Load)
+    claimed: bool = False
+    holders: list[int] = field(default_factory=list)
+    hidden_by: list[str] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        device, running = self.device, self.load.processes
+        users = [_person(process.pid) | {"memory": process.memory} for process in running or ()]
+        return {
+            # A hidden device has no number in the allocation.
+            "selector": None if self.hidden_by else str(device),
+            "backend": device.backend,
+            "index": None if self.hidden_by else device.index,
+            "subindex": None if self.hidden_by else device.subindex,
+            "name": device.name,
+            "uuid": device.uuid,
+            "pci": device.pci,
+            "total_memory": device.total_memory,
+            "integrated": device.integrated,
+            "free_memory": self.load.free_memory,
+            "used_memory": self.load.used_memory,
+            "utilization": self.load.utilization,
+            "processes": None if running is None else users,
+            "claimed": self.claimed,
+            "claimed_by": [_person(pid) for pid in self.holders],
+            "hidden_by": self.hidden_by,
+        }
+
+
+@dataclass
+class Survey:
+    rows: list[Row]
+    problems: list[str]
+    masks: list[str]  # The inherited variables that the numbers count inside.
+
+
+def survey(selector: str | None, *, everything: bool) -> Survey:
+    context = context_for_others()
+    inventory, settings = context.inventory, Settings(context.current_env)
+    if selector is None:
+        names = [*inventory.accelerators, "cpu"]
+        rows = [Row(d) for d in inventory.everything() if d.placement.state != "nested"]
+    else:
+        request = Request(selector, "look", settings)
+        names = inventory.backends_meant_by(request.selector(context.current_env).terms)
+        rows = _matching(request, names, context)
+    if everything:
+        rows += [row for name in names for row in _hidden(name, inventory)]
+        rows.sort(key=lambda row: row.device.backend == "cpu")
+    problems = inventory.faults(names) + _measure(rows, inventory)
+    _find_claims(rows, inventory)
+    working = map(_registry.get, filter(inventory.is_working, names))
+    masks = [mask for backend in working for mask in backend.masks_in(inventory.env)]
+    return Survey(rows, problems, [] if everything else list(dict.fromkeys(masks)))
+
+
+def _matching(request: Request, names: list[str], context: Context) -> list[Row]:
+    """A missing `cuda:9` is an error. A whole backend, or a broken one, may be an empty list."""
+    try:
+        return [Row(device) for device in find_devices(request, context)]
+    except NoDeviceError:
+        terms = request.selector(context.current_env).terms
+        are_whole_backends = all(str(term) == term.backend for term in terms)
+        if are_whole_backends or any(name in context.inventory.problems for name in names):
+            return []
+        raise
+
+
+def _hidden(name: str, inventory: Inventory) -> list[Row]:
+    """The devices that inherited variables hide. Each is lifted, and blamed for what appears."""
+    if not inventory.is_working(name):
+        return []
+    rows, known, env = [], inventory.of(name), inventory.env
+    backend = _registry.get(name)
+    for variable in (masks := backend.masks_in(env)):
+        # Lifting one may bring another into force, which then shares the blame.
+        behind = backend.masks_in(changed(env, {variable: None}))
+        lifted = [variable, *(other for other in behind if other not in masks)]
+        env = changed(env, dict.fromkeys(lifted))
+        wider = shown(Inventory(env).of(name))
+        rows += [Row(d, hidden_by=lifted) for d in wider if d not in known]
+        known = [*known, *wider]
+    return rows
+
+
+def _measure(rows: list[Row], inventory: Inventory) -> list[str]:
+    """Fill in each row's load. The result says why any backend could not be measured."""
+    problems: list[str] = []
+    loads: dict[Device, Load] = {}
+    for devices in by_backend(
+        r.device for r in rows if r.device.placement.state != "lost"
+    ).values():
+        try:
+            loads |= inventory.loads(devices)
+        except DevselError as error:
+            problems.append(str(error))
+    for row in rows:
+        row.load = loads.get(row.device, row.load)
+    return problems
+
+
+def _find_claims(rows: list[Row], inventory: Inventory) -> None:
+    try:
+        ledger = open_ledger(inventory.env, create=False)
+    except DevselError:  # Then there are no claims to see.
+        return
+    from devsel._claims.holders import holders
+
+    with ledger:
+        found = holders(ledger, [row.device for row in rows])
+        for row in rows:
+            row.holders = found[row.device]
+            row.claimed = bool(row.holders) or ledger.is_claimed(row.device)
+
+
+def _person(pid: int) -> dict[str, Any]:
+    return {"pid": pid, "user": processes.user(pid), "command": processes.command(pid)}

@@ -1,0 +1,134 @@
+"""The table of devices. All that comes from outside goes in as `Text`, so none of it is markup."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from devsel._host import processes
+from devsel._selector.pick import IDLE_PERCENT
+from devsel._text import printable
+
+if TYPE_CHECKING:
+    from devsel._cli.survey import Row, Survey
+
+_PIPE_WIDTH = 400  # So that a reader such as grep gets each device whole, on one line.
+_ROOMY = 110  # From this many columns on, names and addresses are given in full.
+_UNKNOWN = Text("-", "dim")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
+
+
+def console() -> Console:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    out = _Console(markup=False, highlight=False, emoji=False)
+    if not out.is_terminal:
+        out.width = _PIPE_WIDTH
+    return out
+
+
+def draw(survey: Survey, out: Console) -> RenderableType:
+    roomy = out.width >= _ROOMY
+    headers = ("Selector", "Name", "Memory, GiB", "Util", "PCI", "Used by")
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        table.add_column(
+            header,
+            justify="right" if header == "Util" else "left",
+            no_wrap=header not in ("Name", "Used by"),
+            overflow="fold",
+        )
+    memories = [_figures(row) for row in survey.rows]
+    for row, figures in zip(survey.rows, memories, strict=True):
+        pci = row.device.pci or ""
+        table.add_row(
+            Text("hidden", "dim") if row.hidden_by else Text(str(row.device), "bold cyan"),
+            _name(row, roomy),
+            _bar(row, 10 if roomy else 5, out) + Text(" " + figures.rjust(max(map(len, memories)))),
+            _UNKNOWN if row.load.utilization is None else Text(f"{row.load.utilization}%"),
+            Text(printable(pci if roomy else pci.removeprefix("0000:"))) or _UNKNOWN,
+            _users(row, roomy),
+            style="dim" if row.hidden_by else None,
+        )
+    natural = out.measure(table, options=out.options.update_width(_PIPE_WIDTH)).maximum
+    table.collapse_padding = natural > out.width
+    masks = sorted({variable for row in survey.rows for variable in row.hidden_by})
+    notes = [Text(f"problem: {printable(problem)}", "red") for problem in survey.problems]
+    if masks and not roomy:
+        notes += _hidden_notes(survey, masks)
+    if survey.masks and out.is_terminal:
+        notes.append(Text(f"Numbers count inside {', '.join(survey.masks)}; see --all.", "dim"))
+    return Group(table if survey.rows else Text("No devices."), *notes)
+
+
+def _hidden_notes(survey: Survey, masks: list[str]) -> list[Text]:
+    places = {
+        mask: [
+            row.device.pci or str(row.device.name) for row in survey.rows if mask in row.hidden_by
+        ]
+        for mask in masks
+    }
+    return [
+        Text(printable(f"{mask} hides {', '.join(p.removeprefix('0000:') for p in own)}"), "dim")
+        for mask, own in places.items()
+    ]
+
+
+def _name(row: Row, roomy: bool) -> Text:
+    device, name = row.device, printable(row.device.name or "")
+    if not roomy:  # The selector already tells the vendor.
+        for word in ("NVIDIA ", "GeForce ", "AMD ", "Intel(R) ", "(TM)", "(R)", " Processor"):
+            name = name.replace(word, "")
+    label = "lost" if device.placement.state == "lost" else device.placement.label
+    marks = [printable(label), "integrated" if device.integrated else ""]
+    if row.load.prohibited or row.load.exclusive:
+        marks.append("prohibited" if row.load.prohibited else "exclusive")
+    tags = [Text(f"({mark})", "red" if mark == "lost" else "magenta") for mark in marks if mark]
+    return Text(" ").join(part for part in (Text(name), *tags) if part)
+
+
+def _figures(row: Row) -> str:
+    def gibibytes(octets: int | None) -> str:
+        if octets is None:
+            return "-"
+        return f"{octets / 2**30:.{0 if octets >= 9.95 * 2**30 or not octets else 1}f}"
+
+    return (
+        f"{gibibytes(row.load.used_memory)}/{gibibytes(row.device.total_memory)}"
+        if row.device.total_memory
+        else "-"
+    )
+
+
+def _bar(row: Row, width: int, out: Console) -> Text:
+    if row.load.used_memory is None or not row.device.total_memory:
+        return Text(" " * width)
+    percent = min(100 * row.load.used_memory / row.device.total_memory, 100)
+    full, empty = "#." if out.options.ascii_only else "━─"
+    filled = round(percent / 100 * width)
+    colour = "green" if percent < IDLE_PERCENT else "yellow" if percent < 70 else "red"
+    return Text.assemble((full * filled, colour), (empty * (width - filled), "dim"))
+
+
+def _users(row: Row, roomy: bool) -> Text:
+    def name(pid: int) -> str:
+        return processes.describe(pid) if roomy else printable(processes.user(pid) or f"pid {pid}")
+
+    running = [
+        process.pid for process in row.load.processes or () if process.pid not in row.holders
+    ]
+    parts = [Text(word) for word in dict.fromkeys(map(name, running))]
+    if row.claimed:
+        holders = ", ".join(dict.fromkeys(map(name, row.holders)))
+        parts.insert(0, Text(f"claimed: {holders}" if holders else "claimed", "yellow"))
+    if row.hidden_by and roomy:
+        parts.append(Text(f"hidden by {', '.join(row.hidden_by)}"))
+    return Text(", ").join(parts)

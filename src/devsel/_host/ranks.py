@@ -1,0 +1,131 @@
+"""Which local rank of a launcher this process is, and its share of the devices."""
+
+from __future__ import annotations
+
+from devsel._text import counted, is_number, listed
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+    from typing import Final
+
+    from devsel._device import Device
+    from devsel._host import Environment
+
+# Each launcher's variable for the rank, and those for the size. Launchers nest, so the innermost
+# comes first: under `srun torchrun`, every worker also inherits SLURM_LOCALID=0.
+_LAUNCHERS = {
+    "LOCAL_RANK": ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"),  # torchrun, accelerate, DeepSpeed
+    "OMPI_COMM_WORLD_LOCAL_RANK": ("OMPI_COMM_WORLD_LOCAL_SIZE",),
+    "MPI_LOCALRANKID": ("MPI_LOCALNRANKS",),  # MPICH, Intel MPI
+    "MV2_COMM_WORLD_LOCAL_RANK": ("MV2_COMM_WORLD_LOCAL_SIZE",),
+    "MVP_COMM_WORLD_LOCAL_RANK": ("MVP_COMM_WORLD_LOCAL_SIZE",),
+    "PALS_LOCAL_RANKID": ("PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"),
+    "PMI_LOCAL_RANK": ("PMI_LOCAL_SIZE",),
+    "FLUX_TASK_LOCAL_ID": (),
+}
+
+
+class Rank:
+    """One of several processes that a launcher has started on this machine.
+
+    variable: the launcher's variable that gave `index`.
+    size:     how many ranks this machine has, or None if the launcher does not say.
+    is_bound: whether the visible devices are this rank's alone, and so need no splitting.
+    """
+
+    def __init__(
+        self, variable: str, index: int, size: int | None, *, is_bound: bool = False
+    ) -> None:
+        self.variable: Final = variable
+        self.index: Final = index
+        self.size: Final = size if size is not None and size > index else None
+        self.is_bound: Final = is_bound
+
+    def __str__(self) -> str:
+        among = f" of {self.size}" if self.size else ""
+        return f"local rank {self.index}{among} ({self.variable})"
+
+    @property
+    def tag(self) -> str:
+        """Tells this rank from all others, a nested launcher's too. Records store this text."""
+        return f"{self.variable}={self.index}/{self.size}"
+
+    def as_bound(self) -> Rank:
+        return Rank(self.variable, self.index, self.size, is_bound=True)
+
+    def position_among(self, device_count: int) -> int:
+        """Which device this rank computes on, of those that it sees."""
+        return 0 if self.is_bound else self.index % device_count
+
+    def share(self, devices: list[Device], count: int | None) -> list[Device]:
+        """This rank's part of `devices`: `count` of them, or else an even share."""
+        if self.is_bound:
+            return devices[:count]
+        if count or self.size is None or self.size > len(devices):
+            each = count or 1
+            return [devices[(self.index * each + i) % len(devices)] for i in range(each)]
+        each, extra = divmod(len(devices), self.size)
+        start = self.index * each + min(self.index, extra)
+        return devices[start : start + each + (self.index < extra)]
+
+    def must_share(self, device_count: int, each: int = 1) -> bool:
+        """Whether there are too few devices to give `each` to every rank."""
+        return not self.is_bound and (self.size or self.index + 1) * each > device_count
+
+
+def sharing_warning(rank: Rank, devices: Sequence[Device], *, launcher_picked: bool) -> str:
+    """The warning for ranks that outnumber `devices`."""
+    ranks = f"{rank.size} local ranks" if rank.size else "the local ranks"
+    fix = "Select more devices, or start fewer ranks."
+    if launcher_picked:
+        fix = f"The launcher picked for all of them: add count={rank.size or 'N'} to its selector."
+    shared = f"{counted(len(devices), 'device')} ({listed(devices)})"
+    return f"{ranks} share {shared}; this is {rank}. {fix}"
+
+
+def local_rank(env: Environment) -> Rank | None:
+    """This process's rank among several on this machine. None if it is alone."""
+    ranks = (*_launcher_ranks(env), _slurm_rank(env))
+    return next((rank for rank in ranks if rank and rank.size != 1), None)
+
+
+def _launcher_ranks(env: Environment) -> Iterator[Rank]:
+    for variable, sizes in _LAUNCHERS.items():
+        if (index := _number(env, variable)) is None:
+            continue
+        size = next(filter(None, (_number(env, name) for name in sizes)), None)
+        if variable == "LOCAL_RANK" and size is None and _number(env, "WORLD_SIZE") == 1:
+            size = 1
+        if variable == "FLUX_TASK_LOCAL_ID":
+            # Flux gives no local size, but as many tasks as nodes means one task on each.
+            tasks = _number(env, "FLUX_JOB_SIZE")
+            size = 1 if tasks and tasks == _number(env, "FLUX_JOB_NNODES") else None
+        yield Rank(variable, index, size)
+
+
+def _slurm_rank(env: Environment) -> Rank | None:
+    index, layout = _number(env, "SLURM_LOCALID"), env.get("SLURM_STEP_TASKS_PER_NODE")
+    if index is None or not layout:  # A batch script has SLURM_LOCALID too, but is no step.
+        return None
+    size = _tasks_on_node(layout, _number(env, "SLURM_NODEID") or 0)
+    bound = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+    unbound = any("none" in env.get(name, "") for name in ("SLURM_GPU_BIND", "SLURM_TRES_BIND"))
+    return Rank("SLURM_LOCALID", index, size, is_bound=bound and not unbound)
+
+
+def _tasks_on_node(layout: str, node: int) -> int | None:
+    """`2(x3),1` is two tasks on each of three nodes, then one on the next."""
+    for run in layout.split(","):
+        tasks, _, nodes = run.removesuffix(")").partition("(x")
+        if not is_number(tasks) or not is_number(nodes or "1"):
+            return None
+        node -= int(nodes or "1")
+        if node < 0:
+            return int(tasks)
+    return None
+
+
+def _number(env: Environment, name: str) -> int | None:
+    text = env.get(name, "").strip()
+    return int(text) if is_number(text) else None

@@ -1,0 +1,89 @@
+"""The options. Each comes from an argument, else from its variable, else from a default."""
+
+from __future__ import annotations
+
+from devsel._errors import SelectorError
+from devsel._text import quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Final, Literal, TypeAlias
+
+    from devsel._host import Environment
+
+    Layer: TypeAlias = Literal["runtime", "driver"]
+    Option: TypeAlias = Literal["wait", "layer", "bind_cpus", "respawn", "verbose", "probe_timeout"]
+
+OPTIONS: tuple[Option, ...] = ("wait", "layer", "bind_cpus", "respawn", "verbose", "probe_timeout")
+_FOREVER = float("inf")
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Settings:
+    """The options of one call. All are checked here, so that a bad one fails before any work."""
+
+    def __init__(
+        self,
+        env: Environment,
+        *,
+        wait: float | str | None = None,
+        layer: Layer | None = None,
+        bind_cpus: bool | None = None,
+        respawn: bool | None = None,
+    ) -> None:
+        self.wait: Final = _wait(*_look_up("wait", wait, env))
+        self.layer: Final = _layer(*_look_up("layer", layer, env))
+        self.bind_cpus: Final = bool(_switch(*_look_up("bind_cpus", bind_cpus, env)))
+        self.respawn: Final = _switch(*_look_up("respawn", respawn, env))  # None: if it is safe.
+        self.verbose: Final = bool(_switch(*_look_up("verbose", None, env)))
+        probe_timeout(env)
+
+
+def variable_of(option: Option) -> str:
+    return f"DEVSEL_{option.upper()}"
+
+
+def probe_timeout(env: Environment) -> float:
+    """How many seconds a driver has to answer."""
+    name, text = _look_up("probe_timeout", None, env)
+    seconds = _seconds(text or "30")
+    if not seconds:
+        raise SelectorError(f"{name} is {quoted(text)}. Give a number of seconds above 0.")
+    return min(seconds, 86_400)
+
+
+def _look_up(option: Option, argument: object, env: Environment) -> tuple[str, str]:
+    """What an error should call the option, and its value as text."""
+    if argument is not None:
+        return option, str(argument).strip().lower()
+    variable = variable_of(option)
+    return variable, env.get(variable, "").strip().lower()
+
+
+def _seconds(text: str) -> float | None:
+    try:
+        return float(text) if float(text) >= 0 else None
+    except ValueError:
+        return None
+
+
+def _wait(name: str, text: str) -> float:
+    if text in _WORDS or text == "forever":
+        return _FOREVER if _WORDS.get(text, True) else 0
+    if (seconds := _seconds(text or "0")) is None:
+        raise SelectorError(f"{name} is {quoted(text)}. Give a number of seconds, or inf.")
+    return seconds
+
+
+def _layer(name: str, text: str) -> Layer:
+    if text not in ("", "runtime", "driver"):
+        raise SelectorError(f"{name} is {quoted(text)}. Give runtime or driver.")
+    return "driver" if text == "driver" else "runtime"
+
+
+def _switch(name: str, text: str) -> bool | None:
+    if not text:
+        return None
+    if text not in ("0", "1", *_WORDS):
+        raise SelectorError(f"{name} is {quoted(text)}. Give 1 or 0.")
+    return _WORDS.get(text, text == "1")

@@ -1,0 +1,61 @@
+"""How this process stood when devsel was imported. A restart begins from there again."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Literal
+
+
+def file_behind(descriptor: int) -> tuple[int, int] | None:
+    """The device and inode of an open file, or None if the descriptor is closed."""
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def stdin_offset() -> int | None:
+    """How far stdin has been read, if it is a file."""
+    try:
+        return os.lseek(0, 0, os.SEEK_CUR) if stat.S_ISREG(os.fstat(0).st_mode) else None
+    except OSError:
+        return None
+
+
+def stdin_pipe() -> Literal["data", "open", "ended"] | None:
+    """The state of the pipe or socket on stdin, if there is one."""
+    if sys.platform == "win32" or file_behind(0) is None:
+        return None
+    if stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFSOCK):
+        return None
+    import select
+
+    if not hasattr(select, "poll"):  # Some builds for macOS lack it.
+        return None
+    poll = select.poll()
+    poll.register(0, select.POLLIN)
+    events = sum(event for _, event in poll.poll(0))
+    if events & select.POLLIN:
+        return "data"
+    return "ended" if events else "open"
+
+
+def working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+PID = os.getpid()
+DIRECTORY = working_directory()
+ENVIRONMENT = os.environ.copy()
+STREAMS = [file_behind(descriptor) for descriptor in range(3)]
+STDIN_OFFSET = stdin_offset()
+STDIN_PIPE = stdin_pipe()

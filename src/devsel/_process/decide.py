@@ -1,0 +1,77 @@
+"""Whether a use() has anything to do. Scripts repeat the selector that they were started with."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Final
+
+    from devsel._host.ranks import Rank
+    from devsel._plan import Plan
+    from devsel._process.state import State
+    from devsel._resolver.request import Request
+
+
+class Keep:
+    """Go on under this plan."""
+
+    __match_args__ = ("plan",)
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan: Final = plan
+
+
+class Apply:
+    """Resolve this request, and put the process under the result."""
+
+    __match_args__ = ("request",)
+
+    def __init__(self, request: Request) -> None:
+        self.request: Final = request
+
+
+def decide(
+    state: State, in_force: Plan | None, request: Request, rank: Rank | None
+) -> Keep | Apply:
+    if in_force is None or in_force.owner.request_key != request.key:
+        return Apply(request)
+
+    # From here on, the request is the one that made the plan in force. If this process's own use()
+    # did not make that plan, it came from DEVSEL or a parent, and is now the allocation.
+    is_allocation = state.phase != "chosen"
+    if is_allocation and rank and in_force.child_selector:
+        # The process has become a rank since it started, and has yet to take its share.
+        return Apply(request.restated(in_force.child_selector))
+    if not request.is_bare and _would_give_more(state, in_force, request, rank):
+        return Apply(request)
+
+    layer = request.settings.layer if request.hide else "unhidden"
+    # Devices outside the allocation cannot be shown again, and either layer hides them. So only a
+    # request for the driver layer adds anything to an allocation that hides.
+    if layer == in_force.layer or (is_allocation and in_force.hides and layer != "driver"):
+        return Keep(in_force)
+    if is_allocation:
+        # The selector counted in the parent's allocation, so match the devices by identity.
+        return Apply(request.restated(in_force))
+    return Apply(request)
+
+
+def repeats_an_unclaimed_free(state: State, in_force: Plan, request: Request) -> bool:
+    """Whether the request repeats a `free` on whose devices this process holds no claim."""
+    return (
+        request.picks_free
+        and in_force.owner.request_key == request.key
+        and in_force.owner.depends_on_rank
+        and any(device.backend != "cpu" for device in in_force.devices)
+        and not state.holds_a_claim()
+    )
+
+
+def _would_give_more(state: State, in_force: Plan, request: Request, rank: Rank | None) -> bool:
+    """Whether the same request, if resolved again, would give other devices or another claim."""
+    owner = in_force.owner
+    if owner.depends_on_rank and owner.rank_tag != (rank.tag if rank else None):
+        return True
+    if request.source and request.source.leases:
+        return request.source.leases != in_force.leases
+    return repeats_an_unclaimed_free(state, in_force, request)

@@ -1,0 +1,172 @@
+"""What would be lost or repeated if this process were executed again."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import types
+
+from devsel._host import processes
+from devsel._process import beginning
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    Hazard = tuple[str, str]  # What stands in the way, and the way out.
+
+SELECT_EARLIER = (
+    "Select before the first call that touches a device, or start the program with DEVSEL set."
+)
+_WAIVE = f"{SELECT_EARLIER} Or pass respawn=True to restart all the same."
+_KERNEL = (
+    "a restart would lose this session's variables",
+    "Restart the kernel and select in the first cell, "
+    "or run the work in a fresh process with devsel.DevicePoolExecutor.",
+)
+_PROMPT = (
+    "a restart would lose this interactive session",
+    "Start Python again with DEVSEL set, or run the work with devsel.DevicePoolExecutor.",
+)
+_TESTS = (
+    "a restart would run the tests again and lose their report",
+    "Run `pytest --devsel SELECTOR`, set DEVSEL, or select in a subprocess.",
+)
+_DEBUGGER = "a restart would end the debugger", SELECT_EARLIER
+# The hazard of restarting while code of each of these packages is on a thread's stack.
+_HOSTS = {
+    **dict.fromkeys(("ipykernel", "marimo"), _KERNEL),
+    **dict.fromkeys(("_pytest", "xdist", "unittest"), _TESTS),
+    **dict.fromkeys(("bdb", "pdb", "debugpy", "pydevd"), _DEBUGGER),
+    **dict.fromkeys(("IPython", "idlelib", "code", "_pyrepl"), _PROMPT),
+}
+
+
+def first(*, waive: bool) -> Hazard | None:
+    """The first reason not to restart, if any. `waive` skips threads, children and stdin."""
+    if sys.platform == "win32":
+        return "Windows cannot restart a process in place", SELECT_EARLIER
+    return next(_certain(), None) or (None if waive else next(_possible(), None))
+
+
+def _certain() -> Iterator[Hazard]:
+    running = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in _frames()}
+    yield from (hazard for host, hazard in _HOSTS.items() if host in running)
+    if hasattr(sys, "ps1") or sys.flags.inspect:
+        yield _PROMPT
+    if _is_worker():
+        yield (
+            "a worker or a forked child cannot be restarted",
+            "Give each worker its device from birth with devsel.DevicePoolExecutor.",
+        )
+    if not sys.executable or getattr(sys, "frozen", False) or not sys.orig_argv[1:]:
+        yield (
+            "this program was not started from a script that Python could run again",
+            SELECT_EARLIER,
+        )
+    program = sys.argv[0] if sys.argv else ""
+    if program in ("", "-") or program.startswith(("/dev/stdin", "/dev/fd/", "/proc/")):
+        yield "the program was read from a stream, which cannot be read again", SELECT_EARLIER
+    if _in_process_group():
+        yield "a restart would break the process group that it has joined", SELECT_EARLIER
+    if [beginning.file_behind(descriptor) for descriptor in range(3)] != beginning.STREAMS:
+        yield "a standard stream is redirected, and a restart could not undo that", SELECT_EARLIER
+
+
+def _possible() -> Iterator[Hazard]:
+    """The hazards that a caller may know to be harmless."""
+    from devsel.backends import _ask
+
+    # devsel's own threads do not count. One may still be leaving a driver, or be stuck in it.
+    threads = [stack[-1].f_globals.get("__name__") for stack in _stacks()]
+    if len(threads) - threads.count(_ask.__name__) > 1:
+        yield "a restart would end its other threads", _WAIVE
+    if _has_children():
+        yield "a restart would start its child processes twice", _WAIVE
+    if _stdin_was_read():
+        yield "it has read from stdin, and a restart could not read that again", _WAIVE
+
+
+def _stacks() -> list[list[types.FrameType]]:
+    """Each thread's frames, innermost first."""
+    stacks = [[frame] for frame in sys._current_frames().values()]  # noqa: SLF001
+    for stack in stacks:
+        while caller := stack[-1].f_back:
+            stack.append(caller)
+    return stacks
+
+
+def _frames() -> list[types.FrameType]:
+    return [frame for stack in _stacks() for frame in stack]
+
+
+def _is_worker() -> bool:
+    process = sys.modules.get("multiprocessing.process")
+    if process and (process.parent_process() or hasattr(process.current_process(), "_inheriting")):
+        return True
+    return os.getpid() != beginning.PID or processes.is_forked()
+
+
+def _in_process_group() -> bool:
+    questions = {
+        "torch.distributed": "is_initialized",
+        "jax.distributed": "is_initialized",
+        "mpi4py.MPI": "Is_initialized",
+    }
+    return any(getattr(sys.modules.get(module), ask, bool)() for module, ask in questions.items())
+
+
+def _has_children() -> bool:
+    posix: Any = os
+    if not hasattr(posix, "waitid"):  # macOS has it from Python 3.13.
+        return False
+    try:
+        posix.waitid(posix.P_ALL, 0, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _stdin_was_read() -> bool:
+    if beginning.STDIN_OFFSET is not None:
+        # A file is rewound to where it stood when devsel was imported. That is too late only if the
+        # program itself had read from it by then.
+        return beginning.STDIN_OFFSET > 0 and (_is_buffered() or _mentions_stdin())
+    if (pipe := beginning.stdin_pipe()) is None:
+        return False
+    if _is_buffered() or (beginning.STDIN_PIPE == "data" and pipe != "data"):
+        return True
+    # A drained pipe looks just like the empty one that srun or CI gives. So it counts as read only
+    # if the program's code mentions stdin.
+    return pipe == "ended" and _mentions_stdin()
+
+
+def _is_buffered() -> bool:
+    """Whether Python's own stdin has taken anything from the stream."""
+    stdin = sys.__stdin__
+    if stdin is None or stdin.closed:
+        return False
+    try:
+        stdin.reconfigure(encoding=stdin.encoding, errors=stdin.errors)  # Refused after a read.
+    except io.UnsupportedOperation:
+        return True
+    # With /dev/null in the stream's place, a peek gives only what the buffer already holds.
+    real, empty = os.dup(0), os.open(os.devnull, os.O_RDONLY)
+    try:
+        os.dup2(empty, 0)
+        return bool(stdin.buffer.peek(1))  # type: ignore[attr-defined]
+    finally:
+        os.dup2(real, 0)
+        os.close(real)
+        os.close(empty)
+
+
+def _mentions_stdin() -> bool:
+    def mentions(code: types.CodeType) -> bool:
+        inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+        return not {"stdin", "fileinput"}.isdisjoint(code.co_names) or any(map(mentions, inner))
+
+    programs = (f for f in _frames() if not f.f_globals.get("__name__", "").startswith("devsel."))
+    return any(mentions(frame.f_code) for frame in programs)

@@ -1,0 +1,198 @@
+"""What this process remembers between calls, and `commit`, the only writer of `os.environ`."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+
+from devsel import _host
+from devsel._plan import inherited_plan
+from devsel._selection import Selection, plan_of
+from devsel._text import is_blank
+from devsel.backends import _runtimes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from contextlib import AbstractContextManager
+    from typing import Final, Literal, TypeAlias
+
+    from devsel._claims.claim import Claim
+    from devsel._host import Changes, Environment
+    from devsel._host.topology import Binding
+    from devsel._plan import Plan
+    from devsel._process.calls import Calls
+
+    # fresh      Nothing was applied in this process. It may be under a parent's plan.
+    # allocated  DEVSEL was applied. Its devices are the allocation, which use() counts inside.
+    # chosen     use() has applied a request. Later calls count from where that first one did.
+    Phase: TypeAlias = Literal["fresh", "allocated", "chosen"]
+
+
+class State:
+    """A state never changes. Each step makes a new one, and `commit` puts it in force.
+
+    selection:       the last one that was applied or found here. It may no longer hold.
+    baseline:        the variables as they were before the first use() wrote to them.
+    use_claim:       the claim of the last use(), which the next use() replaces.
+    lifelong_claims: the claims on the allocation, which end with the process.
+    passed_on:       the DEVSEL that is meant for this process's ranks, and not for itself.
+    calls:           the use() calls that have returned.
+    """
+
+    def __init__(
+        self,
+        phase: Phase = "fresh",
+        *,
+        selection: Selection | None = None,
+        baseline: Mapping[str, str | None] | None = None,
+        use_claim: Claim | None = None,
+        lifelong_claims: Sequence[Claim] = (),
+        passed_on: str | None = None,
+        calls: Calls | None = None,
+        has_restarted: bool = False,
+    ) -> None:
+        self.phase: Final = phase
+        self.selection: Final = selection
+        self.baseline: Final = baseline or {}
+        self.use_claim: Final = use_claim
+        self.lifelong_claims: Final = lifelong_claims
+        self.passed_on: Final = passed_on
+        self.calls: Final = calls or {}
+        self.has_restarted: Final = has_restarted
+
+    @property
+    def plan(self) -> Plan | None:
+        return plan_of(self.selection) if self.selection else None
+
+    def holds_a_claim(self) -> bool:
+        return any(claim and claim.is_held() for claim in (self.use_claim, *self.lifelong_claims))
+
+    def plan_in_force(self, env: Environment) -> Plan | None:
+        """This process's own plan if `env` still shows its devices, or else an inherited one."""
+        return self.plan if self.plan and self.plan.holds_in(env) else inherited_plan(env)
+
+    def pending_selector(self, env: Environment) -> str | None:
+        """A DEVSEL that this process has still to apply."""
+        text = env.get("DEVSEL", "")
+        return None if is_blank(text) or text == self.passed_on else text
+
+    def allocated(self, selection: Selection, claim: Claim | None, variables: Changes) -> State:
+        """The state once DEVSEL has written `variables`."""
+        return State(
+            "allocated",
+            selection=selection,
+            lifelong_claims=[*self.lifelong_claims, *([claim] if claim else [])],
+            passed_on=variables["DEVSEL"],
+            calls=self.calls,
+            has_restarted=self.has_restarted,
+        )
+
+    def chosen(
+        self, selection: Selection, claim: Claim | None, variables: Changes, env: Environment
+    ) -> State:
+        """The state once use() has written `variables` over `env`."""
+        overwritten = {name: env.get(name) for name in variables if name != "DEVSEL"}
+        return State(
+            "chosen",
+            selection=selection,
+            baseline={**overwritten, **self.baseline},
+            use_claim=claim,
+            lifelong_claims=self.lifelong_claims,
+            passed_on=variables["DEVSEL"],
+            calls=self.calls,
+            has_restarted=self.has_restarted,
+        )
+
+    def noting(
+        self,
+        *,
+        selection: Selection | None = None,
+        lifelong_claim: Claim | None = None,
+        calls: Calls | None = None,
+    ) -> State:
+        """The same phase, with whichever of these is given."""
+        return State(
+            self.phase,
+            selection=selection or self.selection,
+            baseline=self.baseline,
+            use_claim=self.use_claim,
+            lifelong_claims=[*self.lifelong_claims, *([lifelong_claim] if lifelong_claim else [])],
+            passed_on=self.passed_on,
+            calls=calls or self.calls,
+            has_restarted=self.has_restarted,
+        )
+
+    def selection_of(self, plan: Plan) -> Selection:
+        """The same object for as long as the plan is the same, so that `use() is current()`."""
+        return self.selection if self.selection and self.plan is plan else Selection(plan)
+
+
+class _Process:
+    """The state in force, and the locks around it."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        # Held throughout a use(), which may wait for hours. Calls that only look never take it.
+        self.selecting = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
+        # Held by `commit`. Unlike `_host.indivisible`, it does not hold up a fork.
+        self.writing = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
+
+
+_process = _Process(State())
+
+
+def snapshot() -> tuple[State, dict[str, str]]:
+    """The state and the environment, as of one moment."""
+    with _host.indivisible:
+        return _process.state, os.environ.copy()
+
+
+def commit(
+    state: State,
+    variables: Changes,
+    *,
+    binding: Binding | None = None,
+    in_time_for: Sequence[str] = (),
+) -> None:
+    """Put `state` in force, write `variables`, and bind the CPUs.
+
+    `in_time_for` names the backends whose runtimes are known to agree with the new variables.
+
+    It cannot fail. Whatever can fail or warn comes before it, so a failed call changes nothing.
+    """
+    with _process.writing, _host.indivisible:
+        for name, value in variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if in_time_for:
+            _runtimes.settle(in_time_for, os.environ.copy())
+        replaced, _process.state = _process.state.use_claim, state
+        if replaced and replaced is not state.use_claim:
+            replaced.release()
+    if binding:
+        binding.apply()
+
+
+def one_selection_at_a_time() -> AbstractContextManager[object]:
+    return _process.selecting
+
+
+def no_commits() -> AbstractContextManager[object]:
+    """A block during which no other thread commits."""
+    return _process.writing
+
+
+def _begin_forked_child() -> None:
+    """A child keeps no claim, and its parent's selection becomes its allocation."""
+    global _process
+    _process = _Process(
+        State(selection=_process.state.selection, passed_on=_process.state.passed_on)
+    )
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_begin_forked_child)

@@ -1,0 +1,73 @@
+"""devsel.use(): read the request, decide, and then keep the plan in force or apply a new one."""
+
+from __future__ import annotations
+
+from devsel._errors import DevselError
+from devsel._process.apply import apply, apply_pending, context_of
+from devsel._process.calls import Call
+from devsel._process.decide import Apply, Keep, decide, repeats_an_unclaimed_free
+from devsel._process.keep import current, keep
+from devsel._process.state import one_selection_at_a_time, snapshot
+from devsel._resolver.request import Request
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from devsel._claims.claim import Claim
+    from devsel._host.settings import Settings
+    from devsel._plan import Plan
+    from devsel._resolver.context import Context
+    from devsel._selection import Selection
+
+
+def use(value: object, default: object, settings: Settings, *, hide: bool) -> Selection:
+    with one_selection_at_a_time():
+        apply_pending(settings)  # A DEVSEL that the program has set since it imported devsel.
+        state, env = snapshot()
+        context = context_of(state, env)
+
+        call = Call(value, env, hide=hide)
+        if call.is_imported_again():
+            return call.answer_as_in_parent(current(), settings, context)
+
+        request = _read_request(value, default, settings, context, hide=hide)
+        in_force = state.plan_in_force(env)
+        joined = None
+        if in_force and repeats_an_unclaimed_free(state, in_force, request):
+            joined = _join_parents_claim(in_force, context)
+            state = state.noting(lifelong_claim=joined)
+        try:
+            match decide(state, in_force, request, context.rank):
+                case Keep(plan):
+                    return keep(plan, settings, state, env, call)
+                case Apply(request):
+                    return apply(request, state, context, call)
+        except BaseException:
+            if joined:
+                joined.release()
+            raise
+
+
+def _read_request(
+    value: object, default: object, settings: Settings, context: Context, *, hide: bool
+) -> Request:
+    """With no `value`, it is for the plan of DEVSEL or a parent, or else for `default`."""
+    if value is None and (plan := context.inherited):
+        return Request(plan, "use", settings, hide=hide, key=plan.owner.request_key, is_bare=True)
+    return Request(default if value is None else value, "use", settings, hide=hide)
+
+
+def _join_parents_claim(plan: Plan, context: Context) -> Claim | None:
+    """Hold the claim with the parent, so that the devices stay claimed if the parent ends first.
+
+    None if the parent only looked, or has let go since. The `free` then has to be picked again.
+    """
+    from devsel._claims import open_ledger
+
+    try:
+        with open_ledger(context.numbering_env, create=False, leases=plan.leases) as ledger:
+            claim = ledger.join([device for device in plan.devices if device.backend != "cpu"])
+    except DevselError:
+        return None
+    if claim:
+        claim.survive_exec()
+    return claim

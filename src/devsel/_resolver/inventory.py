@@ -1,0 +1,146 @@
+"""The devices that one environment shows. Each backend is asked at most once."""
+
+from __future__ import annotations
+
+from devsel._device import Load, by_backend, shown
+from devsel._errors import NoDeviceError, SelectorError
+from devsel._selector import LONGEST
+from devsel._selector.match import match_term
+from devsel._text import printable
+from devsel.backends import _registry
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import TypeVar
+
+    from devsel._device import Device
+    from devsel._host import Environment
+    from devsel._selector.match import Match
+    from devsel._selector.terms import Term
+    from devsel.backends import Backend
+
+    T = TypeVar("T")
+
+
+class Inventory:
+    """A fault in one backend costs only that backend: it lists nothing, and `problems` says why."""
+
+    def __init__(self, env: Environment) -> None:
+        self.env = env
+        self.accelerators = _registry.accelerators()
+        self.problems: dict[str, str] = {}
+        self._present: dict[str, bool] = {}
+        self._devices: dict[str, list[Device]] = {}
+
+    def ask(self, name: str, doing: str, question: Callable[[Backend], T]) -> T | None:
+        """The backend's answer. If it fails while `doing` this, that is noted, and gives None."""
+        try:
+            return question(_registry.get(name))
+        except NoDeviceError as error:
+            self.problems[name] = str(error)
+        except Exception as error:
+            self.problems[name] = f"{doing} {name} devices failed: {printable(repr(error))}"
+        return None
+
+    def is_present(self, name: str) -> bool:
+        if name not in self._present:
+            self._present[name] = bool(self.ask(name, "finding", lambda b: b.present(self.env)))
+        return self._present[name]
+
+    def of(self, name: str) -> list[Device]:
+        """Every device of a backend that has a number, whether or not it can be used."""
+        if name not in self._devices:
+            found = self.ask(name, "listing", self._list) if self.is_present(name) else None
+            self._devices[name] = found or []
+        return self._devices[name]
+
+    def everything(self) -> list[Device]:
+        return [device for name in (*self.accelerators, "cpu") for device in self.of(name)]
+
+    def gpu_backends(self) -> list[str]:
+        """The backends that `gpu` can mean, in the order in which it tries them."""
+        return [name for name in self.accelerators if self.ask(name, "finding", lambda b: b.is_gpu)]
+
+    def backends_meant_by(self, terms: Iterable[Term]) -> list[str]:
+        names: list[str] = []
+        for term in terms:
+            names += self.gpu_backends() if term.backend in ("gpu", "auto") else [term.backend]
+        return list(dict.fromkeys(names))
+
+    def backend_for(self, term: Term) -> str | None:
+        """The one backend that a term means here. None for `gpu` on a machine without one."""
+        if term.backend != "gpu":
+            return term.backend
+        names = [name for name in self.gpu_backends() if self.is_present(name)]
+        if len(names) > 1 and term.names_hardware:  # That may tell the vendor by itself.
+            names = [name for name in names if self.can_match(term.on_backend(name))] or names
+        if len(names) > 1:
+            from devsel._frameworks import torch_vendor
+
+            built_for = torch_vendor()
+            names.sort(key=lambda name: name != built_for)
+        for integrated_will_do in (False, True):
+            for name in names:
+                if any(integrated_will_do or not d.integrated for d in shown(self.of(name))):
+                    return name
+        return None
+
+    def match(self, term: Term, *, with_spares: bool = False) -> Match:
+        if (name := self.backend_for(term)) is None:
+            raise NoDeviceError("there is no GPU")
+        if not self.of(name):
+            raise NoDeviceError(f"there is no {name} device")
+        return match_term(term, self.of(name), with_spares=with_spares)
+
+    def can_match(self, term: Term) -> bool:
+        try:
+            self.match(term)
+        except (NoDeviceError, SelectorError):
+            return False
+        return True
+
+    def loads(self, devices: Iterable[Device]) -> dict[Device, Load]:
+        return {
+            device: _with_used_memory(load, device)
+            for name, own in by_backend(devices).items()
+            for device, load in zip(own, _registry.get(name).load(own, self.env), strict=True)
+        }
+
+    def faults(self, names: Iterable[str]) -> list[str]:
+        """Every broken backend that was met so far, and the lost devices of these backends."""
+        lost = [d for name in names for d in self.of(name) if d.placement.state == "lost"]
+        unusable = [f"{device} cannot be used: {device.placement.fault}" for device in lost]
+        return [*self.problems.values(), *unusable]
+
+    def is_working(self, name: str) -> bool:
+        """Whether a backend's driver is installed, and has not failed."""
+        return self.is_present(name) and name not in self.problems
+
+    def misreadings(self, name: str) -> list[tuple[str, str]]:
+        if not self.of(name) and not self.is_working(name):
+            return []
+        try:
+            return _registry.get(name).misreadings(self.env)
+        except NoDeviceError:
+            return []
+
+    def _list(self, backend: Backend) -> list[Device]:
+        for variable in backend.variables:
+            if len(self.env.get(variable, "")) > LONGEST:
+                raise NoDeviceError(f"{variable} is over {LONGEST:,} characters. Mend or unset it.")
+        return backend.devices(self.env)
+
+
+def _with_used_memory(load: Load, device: Device) -> Load:
+    """Work out the memory in use, where a backend gives only what is free."""
+    if load.used_memory is not None or load.free_memory is None or not device.total_memory:
+        return load
+    return Load(
+        free_memory=load.free_memory,
+        used_memory=device.total_memory - load.free_memory,
+        utilization=load.utilization,
+        processes=load.processes,
+        exclusive=load.exclusive,
+        prohibited=load.prohibited,
+    )

@@ -1,0 +1,152 @@
+"""A request: whatever a caller gave in place of a selector, read once, and what it is for."""
+
+from __future__ import annotations
+
+import sys
+
+from devsel._device import Device, by_backend, identity
+from devsel._errors import SelectorError
+from devsel._plan import Plan
+from devsel._selection import Selection, plan_of
+from devsel._selector import LARGEST, parse
+from devsel._selector.terms import Choice, Selector, Term
+from devsel.backends import _registry
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Final, Literal, TypeAlias
+
+    from devsel._host import Environment
+    from devsel._host.settings import Settings
+
+    # look    claims nothing, and never waits.
+    # launch  claims what `free` and `best` pick, for another process.
+    # use     does so for this process, in place of its earlier use().
+    # claim   claims every device, also those that are merely named.
+    Purpose: TypeAlias = Literal["look", "launch", "use", "claim"]
+
+
+class Request:
+    """Reading `value` starts no runtime and asks no driver.
+
+    hide:               whether the devices that are not chosen are to be hidden.
+    devices_per_worker: None if one process is to see all the chosen devices.
+    source:             the plan behind `value`, if that is a Selection or a Plan.
+    key:                equal for two values that ask for the same.
+    is_bare:            whether it is a `use()` with no selector, which keeps an inherited plan.
+    """
+
+    def __init__(
+        self,
+        value: object,
+        purpose: Purpose,
+        settings: Settings,
+        *,
+        hide: bool = True,
+        devices_per_worker: int | None = None,
+        key: str | None = None,
+        is_bare: bool = False,
+    ) -> None:
+        self.purpose: Final = purpose
+        self.settings: Final = settings
+        self.hide: Final = hide
+        self.devices_per_worker: Final = devices_per_worker
+        self.is_bare: Final = is_bare
+        self.source: Final = _plan_behind(value)
+        self._wanted: Final = _read(value)
+        self.key: Final = key if key is not None else _key(self._wanted)
+
+    @property
+    def picks_free(self) -> bool:
+        terms = self._wanted.terms if isinstance(self._wanted, Selector) else []
+        return any(term.pick == "free" for term in terms)
+
+    def restated(self, value: object) -> Request:
+        """A request for `value` that still counts as this one when it is repeated."""
+        return Request(value, self.purpose, self.settings, hide=self.hide, key=self.key)
+
+    def selector(self, current_env: Environment) -> Selector:
+        """A framework's device means what it names in this process now, so it is looked up here."""
+        if isinstance(self._wanted, Selector):
+            return self._wanted
+        from devsel._frameworks import from_framework
+
+        devices = (
+            item if isinstance(item, Device) else from_framework(item, current_env)
+            for item in self._wanted
+        )
+        terms = (Term(name, which=own) for name, own in by_backend(devices).items())
+        return Selector(Choice(*terms))
+
+
+def key_of(value: object) -> str:
+    """The `key` that a request for `value` would have."""
+    return _key(_read(value))
+
+
+def _plan_behind(value: object) -> Plan | None:
+    if isinstance(value, Selection):
+        return plan_of(value)
+    return value if isinstance(value, Plan) else None
+
+
+def _read(value: object) -> Selector | list[object]:
+    """A selector for text and numbers. Otherwise the devices, devsel's own or a framework's."""
+    parts: Any = value if _is_sequence(value) else [value]
+    items = [item for part in parts for item in _items(part)]
+    texts = [item for item in items if isinstance(item, str)]
+    if not items:
+        raise SelectorError("the list of devices is empty. Write 'cpu' to have no accelerator.")
+    if not texts:
+        return items
+    if len(texts) < len(items):
+        raise SelectorError(
+            "a list mixes devices with text or numbers. Give one kind or the other."
+        )
+    return parse(",".join(texts), _registry.exists)
+
+
+def _is_sequence(value: object) -> bool:
+    """Whether it acts as a list does. Configuration libraries have list types of their own."""
+    if isinstance(value, str | bytes | bytearray | memoryview):
+        return False
+    if (dimensions := getattr(value, "ndim", None)) is not None:  # An array or a tensor.
+        return bool(dimensions == 1)
+    kind = type(value)
+    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not hasattr(kind, "keys")
+
+
+def _items(value: Any) -> list[object]:
+    if plan := _plan_behind(value):
+        return [*plan.devices]
+    if isinstance(value, str | Device) or _is_framework_device(value):
+        return [value]
+    if hasattr(type(value), "__index__") and not isinstance(value, bool):
+        try:
+            # Any number past the ends draws the same error, and `str` refuses a huge one.
+            return [str(max(-2, min(value.__index__(), LARGEST + 1)))]
+        except TypeError:  # An array, or a tensor of floats.
+            pass
+    raise SelectorError(
+        f"a {type(value).__name__} is not a selector. Give text such as 'cuda:0', a number, "
+        "a Device, a Selection, a framework's device, or a list of those."
+    )
+
+
+def _is_framework_device(value: object) -> bool:
+    kinds = (("torch", "device"), ("dpctl", "SyclDevice"))
+    return any(
+        isinstance(value, getattr(sys.modules.get(module), name, ())) for module, name in kinds
+    )
+
+
+def _key(wanted: Selector | list[object]) -> str:
+    return str(wanted) if isinstance(wanted, Selector) else ",".join(map(_device_key, wanted))
+
+
+def _device_key(device: object) -> str:
+    if isinstance(device, Device):
+        return " ".join(identity(device))
+    # dpctl's `repr` holds the object's address, and nothing that tells like cards apart.
+    name, has_address, _ = repr(device).partition(" at 0x")
+    return f"{name}{hash(device)}" if has_address else name

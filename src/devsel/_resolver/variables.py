@@ -1,0 +1,177 @@
+"""Building a plan: the variables that show only the chosen devices."""
+
+from __future__ import annotations
+
+from devsel._device import by_backend
+from devsel._errors import NoDeviceError
+from devsel._host import is_writable
+from devsel._plan import Owner, Plan
+from devsel._text import counted, listed
+from devsel.backends import _registry, _runtimes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from devsel._device import Device
+    from devsel._host import Changes, Environment
+    from devsel._host.settings import Layer
+    from devsel._plan import Hiding
+    from devsel._resolver.attempt import Met
+    from devsel._resolver.context import Context
+    from devsel._resolver.inventory import Inventory
+    from devsel._resolver.request import Request
+    from devsel._selector.terms import Selector
+    from devsel.backends import Backend
+
+
+class _View:
+    """What a process would see of the chosen devices.
+
+    visible: for each chosen backend, all the devices that its runtime shows, in its order.
+    written: the variables that select and hide.
+    env:     the environment from which every other variable takes its value.
+    """
+
+    def __init__(
+        self,
+        devices: list[Device],
+        visible: dict[str, list[Device]],
+        written: Changes,
+        env: Environment,
+        layer: Hiding,
+    ) -> None:
+        self.devices = devices
+        self.visible = visible
+        self.written = written
+        self.env = env
+        self.layer = layer
+
+
+def plan_for_one_process(selector: Selector, met: Met, request: Request, context: Context) -> Plan:
+    rank = context.rank_for(request.source)
+    has_pick = any(verdict.match.term.pick for verdict in met.verdicts)
+    owner = Owner(
+        # A child repeats a parent's request by its text, even if the parent gave Device objects.
+        request.key if request.purpose == "use" else str(selector),
+        depends_on_rank=selector.depends_on_rank,
+        rank_tag=rank.tag if rank else None,
+        is_private=has_pick or bool(rank and rank.is_bound),
+    )
+    if not request.hide:
+        return _plan(_unhidden(met.devices(rank), context), {}, owner, met, request, context)
+    view = _hidden(met.devices(rank), request.settings.layer, context)
+    for_ranks = {} if rank else _variables_for_ranks(met, view, request)
+    return _plan(view, for_ranks, owner, met, request, context)
+
+
+def plans_for_workers(each: int, met: Met, request: Request, context: Context) -> list[Plan]:
+    """A plan for every `each` of the devices, which that worker has to itself."""
+    rank = context.rank_for(request.source)
+    devices = met.devices(rank)
+    if len(devices) % each:
+        raise NoDeviceError(
+            f"{counted(len(devices), 'device')} ({listed(devices)}) cannot be dealt "
+            f"{each} to a worker. Select a multiple of that, as with count=."
+        )
+    owner = Owner("", depends_on_rank=False, rank_tag=rank.tag if rank else None, is_private=True)
+    groups = (devices[start : start + each] for start in range(0, len(devices), each))
+    views = (_hidden(group, request.settings.layer, context) for group in groups)
+    return [_plan(view, {}, owner, met, request, context) for view in views]
+
+
+def involved(chosen: Iterable[Device], inventory: Inventory) -> list[str]:
+    """Every backend that a selection of `chosen` has to select from, or to hide."""
+    own = (device.backend for device in chosen)
+    return list(dict.fromkeys([*inventory.accelerators, *own, "cpu"]))
+
+
+def variable_names(backends: Iterable[str], inventory: Inventory) -> list[str]:
+    found = (inventory.ask(name, "finding", lambda b: b.variables) for name in backends)
+    return [variable for variables in found for variable in variables or ()]
+
+
+def _hidden(devices: list[Device], layer: Layer, context: Context) -> _View:
+    env = context.numbering_env
+    visible = {
+        name: _registry.get(name).selected_order(own, env)
+        for name, own in by_backend(devices).items()
+    }
+    ordered = [device for own in visible.values() for device in own]
+    return _View(ordered, visible, _showing_only(ordered, layer, context.inventory), env, layer)
+
+
+def _unhidden(devices: list[Device], context: Context) -> _View:
+    """Nothing is selected. An earlier use() is undone, unless a runtime has acted on it already."""
+    inventory, now = context.inventory, context.current_env
+    names = involved(devices, inventory)
+    has_started = any(inventory.ask(name, "finding", lambda b: b.started(now)) for name in names)
+    env = now if has_started else context.numbering_env
+    visible = {n: _runtimes.visible_now(_registry.get(n), env) for n in by_backend(devices)}
+    for device in devices:
+        if device not in visible[device.backend]:
+            raise NoDeviceError(
+                f"the runtime in this process does not show {device}, and hide=False cannot "
+                "change that. Select it with hide=True, before the runtime starts."
+            )
+    return _View(devices, visible, {}, env, "unhidden")
+
+
+def _showing_only(devices: list[Device], layer: Layer, inventory: Inventory) -> Changes:
+    def changes_of(backend: Backend) -> Changes:
+        changes = backend.select_among(devices, inventory.env, layer)
+        if not all(map(is_writable, changes, changes.values())):
+            raise NoDeviceError(f"the backend {backend.name!r} gave bad variables: {changes!r}")
+        return changes
+
+    chosen = list(by_backend(devices))
+    # `cpu` hides even a GPU whose driver was not found, since a framework may bring its own.
+    hidden_anyway = inventory.gpu_backends() if chosen == ["cpu"] else []
+    written: Changes = {}
+    for name in involved(devices, inventory):
+        if name in chosen:
+            changes = changes_of(_registry.get(name))
+        elif name in hidden_anyway or inventory.is_present(name):
+            changes = inventory.ask(name, "hiding", changes_of) or {}
+        else:
+            continue
+        # One backend may remove a variable that another needs, and then the value wins.
+        written |= {k: v for k, v in changes.items() if v is not None or k not in written}
+    return written
+
+
+def _variables_for_ranks(met: Met, view: _View, request: Request) -> Changes:
+    """A process that is no rank cannot split the devices, and leaves that to its children."""
+    if any(verdict.match.term.pick == "rank" for verdict in met.verdicts):
+        from devsel._resolver.split import child_selector
+
+        layer: Changes = {"DEVSEL_LAYER": "driver"} if view.layer == "driver" else {}
+        return {"DEVSEL": str(child_selector(met.verdicts, view.visible)), **layer}
+    if request.source and request.source.child_selector:
+        return {"DEVSEL": request.source.child_selector}
+    return {}
+
+
+def _plan(
+    view: _View, for_ranks: Changes, owner: Owner, met: Met, request: Request, context: Context
+) -> Plan:
+    names = variable_names(involved(view.devices, context.inventory), context.inventory)
+    variables = {name: view.env.get(name) for name in names} | view.written
+    changes = {
+        name: value
+        for name, value in variables.items()
+        if view.written.get(name) is not None or value != context.current_env.get(name)
+    }
+    torch_names = {name: _registry.get(name).torch_names(own) for name, own in view.visible.items()}
+    plan = Plan(
+        devices=view.devices,
+        torch_names=[
+            torch_names[d.backend][view.visible[d.backend].index(d)] for d in view.devices
+        ],
+        variables=variables,
+        changes=changes | for_ranks,
+        layer=view.layer,
+        leases=[*context.leases_for(request.source), *(met.claim.leases if met.claim else ())],
+        owner=owner,
+    )
+    return plan.seen_by(context.rank_for(request.source))

@@ -1,0 +1,144 @@
+"""Waiting for busy devices, and saying who is in the way."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from devsel._errors import BusyError
+from devsel._host import processes
+from devsel._selector.pick import could_be_met
+from devsel._text import listed, quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from devsel._claims.ledger import Ledger
+    from devsel._device import Device
+    from devsel._resolver.attempt import Busy
+    from devsel._resolver.context import Context
+    from devsel._resolver.request import Request
+    from devsel._selector.terms import Selector
+
+_REMEASURE = 0.5  # Seconds between looks at the load. Claims are cheaper, and watched more closely.
+_POLL, _SLOWEST_POLL = 0.005, 1  # seconds
+_ERASE = "\r\x1b[K"
+
+
+class Wait:
+    """The time between the attempts of one request. On a terminal it shows one live line."""
+
+    def __init__(self, selector: Selector, request: Request, context: Context) -> None:
+        self._selector = selector
+        self._patience = 0 if request.purpose == "look" else request.settings.wait
+        # Unless this request replaces it, the claim of use() outlasts any wait.
+        self._lasting_claim = None if request.purpose == "use" else context.own_claim
+        self._began: float | None = None
+        self._is_live = os.isatty(2) and context.numbering_env.get("TERM") != "dumb"
+        self._second_drawn: int | None = None
+
+    def __enter__(self) -> Wait:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._second_drawn is not None:
+            self._show("")
+
+    def for_a_change(self, busy: list[Busy], ledger: Ledger | None) -> None:
+        """Return when another attempt is worth making. Raise `BusyError` if none will be."""
+        self._began = self._began or time.monotonic()
+        candidates = [d for each in busy for match in each.free_terms for d in match.candidates]
+        own = {d for d in candidates if self._lasting_claim and self._lasting_claim.overlaps(d)}
+        if not _could_any_be_met(busy, own):
+            advice = (
+                "This process's own use() holds what is missing, so no wait would end. "
+                "Ask for less, or pass the Selection that use() gave."
+            )
+            raise self._error(busy, ledger, advice)
+        if self._seconds_left() <= 0:
+            wait = "Wait longer" if self._patience else "Wait (wait=, DEVSEL_WAIT or --wait)"
+            raise self._error(busy, ledger, f"{wait}, ask for less, or share a device with best.")
+        if ledger and candidates:
+            self._stand_in_queue(busy, candidates, ledger)
+        else:  # Only `mem=` is unmet, and there is no queue for that.
+            self._draw(busy, ledger, ahead=0)
+            time.sleep(max(min(_REMEASURE, self._seconds_left()), 0))
+
+    def _stand_in_queue(self, busy: list[Busy], candidates: list[Device], ledger: Ledger) -> None:
+        """Until enough devices are unclaimed, and one has just come free or the load is stale."""
+        wanted = [device for each in busy for device in each.wanted]
+        ever_blocked = {device for each in busy for device in each.obstacles}
+        measured_at = moved_at = time.monotonic()
+        position = 0
+        while (seconds_left := self._seconds_left()) > 0:
+            ledger.wait_for(wanted)
+            if position != ledger.queue.position:
+                position, moved_at = ledger.queue.position, time.monotonic()
+            self._draw(busy, ledger, ahead=position)
+            time.sleep(min(_pause(position, time.monotonic() - moved_at), seconds_left))
+            blocked = set(ledger.obstacles(candidates))
+            is_stale = time.monotonic() - measured_at >= _REMEASURE
+            if (ever_blocked - blocked or is_stale) and _could_any_be_met(busy, blocked):
+                return
+            ever_blocked |= blocked
+
+    def _seconds_waited(self) -> float:
+        return time.monotonic() - self._began if self._began else 0
+
+    def _seconds_left(self) -> float:
+        return self._patience - self._seconds_waited()
+
+    def _error(self, busy: list[Busy], ledger: Ledger | None, advice: str) -> BusyError:
+        reasons = {device: why for each in busy for device, why in each.reasons.items()}
+        for device, pids in _claimers(busy, ledger).items():
+            if pids and reasons[device] == "claimed":
+                reasons[device] += f" by {listed(map(processes.describe, pids))}"
+        width = max(len(str(device)) for device in reasons)
+        ordered = sorted(reasons, key=lambda d: (d.backend, d.index, d.subindex or 0))
+        has_run_out = self._patience and self._seconds_left() <= 0
+        after = f" after {self._patience:g} s" if has_run_out else ""
+        return BusyError(
+            f"too few devices are free for {quoted(str(self._selector))}{after}:\n"
+            + "".join(f"  {device!s:{width}}  {reasons[device]}\n" for device in ordered)
+            + advice
+        )
+
+    def _draw(self, busy: list[Busy], ledger: Ledger | None, *, ahead: int) -> None:
+        """At most once a second, since finding out who holds a claim is slow."""
+        seconds = int(self._seconds_waited())
+        if not self._is_live or seconds == self._second_drawn:
+            return
+        self._second_drawn = seconds
+        claimers = _claimers(busy, ledger)
+        users = (claimers.get(d) or pids for each in busy for d, pids in each.users.items())
+        in_the_way = dict.fromkeys(pid for pids in users for pid in pids)
+        parts = [
+            f"devsel: waiting {seconds // 60}:{seconds % 60:02} for {quoted(str(self._selector))}",
+            f"{ahead} ahead" if ahead else "",
+            f"held by {listed(map(processes.describe, in_the_way))}" if in_the_way else "busy",
+        ]
+        self._show("; ".join(filter(None, parts)))
+
+    def _show(self, line: str) -> None:
+        try:
+            columns = os.get_terminal_size(2).columns or 80
+            os.write(2, f"{_ERASE}{line[: columns - 1]}".encode(errors="replace"))
+        except OSError:  # The terminal has gone, and the job may still want its device.
+            self._is_live = False
+
+
+def _claimers(busy: list[Busy], ledger: Ledger | None) -> dict[Device, list[int]]:
+    if ledger is None:
+        return {}
+    from devsel._claims.holders import holders
+
+    return holders(ledger, [device for each in busy for device in each.reasons])
+
+
+def _could_any_be_met(busy: list[Busy], blocked: set[Device]) -> bool:
+    return any(all(could_be_met(match, blocked) for match in each.free_terms) for each in busy)
+
+
+def _pause(position: int, seconds_unmoved: float) -> float:
+    """The first waiter looks often. The others look less, the longer and stiller the queue is."""
+    longest = _SLOWEST_POLL if position else 3 * _POLL
+    return min(max(_POLL * (position + 1), seconds_unmoved / 10), longest)

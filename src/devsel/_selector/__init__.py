@@ -1,0 +1,218 @@
+"""The selector grammar: text in, terms out.
+
+selector := choice ("|" choice)*
+choice   := term (";" term)*
+term     := backend [":" kind] [":" item ("," item)*]
+
+Everything in this package is pure. `match` takes a term to its candidates, and `pick` chooses among
+those by their load.
+"""
+
+from __future__ import annotations
+
+from devsel._errors import SelectorError
+from devsel._selector.span import Span
+from devsel._selector.terms import Choice, Part, Selector, Term
+from devsel._text import is_number, quoted
+from devsel.backends._registry import ALIASES, BUILT_IN
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from devsel._device import Kind
+    from devsel._selector.filters import Filter
+    from devsel._selector.terms import Count, Pick, Which
+
+LONGEST = 16_384  # characters
+LARGEST = 9_999
+BACKENDS = (*BUILT_IN, "gpu", "auto")
+PICKS: tuple[Pick, ...] = ("free", "best", "rank")
+
+
+def parse(text: str, is_backend: Callable[[str], bool] = lambda name: False) -> Selector:
+    """Read a selector. `is_backend` is asked about each name that is not built in."""
+    if len(text) > LONGEST:
+        raise SelectorError(
+            f"the selector has {len(text):,} characters, and the limit is {LONGEST:,}. "
+            "Write runs of numbers as ranges, such as 0-63."
+        )
+    whole = Span.of(text)
+    # Only a text like "[opencl:gpu:2]" can be a line of sycl-ls, and reading one imports `re`.
+    if "[" in text and "pu" in text.lower().partition(":")[2]:
+        from devsel._selector.sycl_ls import without_labels
+
+        whole = without_labels(text)
+    if not whole.text:
+        raise whole.error("the selector is empty", "Write one such as cuda:0, gpu or cpu.")
+    return Selector(*(_choice(span, is_backend) for span in whole.split("|")))
+
+
+def _choice(span: Span, is_backend: Callable[[str], bool]) -> Choice:
+    spans = span.split(";", trailing=True)
+    terms = [_term(part, is_backend) for part in spans]
+    for part, term in zip(spans, terms, strict=True):
+        if term.backend == "auto" and len(terms) > 1:
+            raise part.error("auto chooses the backend, so it stands alone", "Write gpu:best here.")
+    return Choice(*terms)
+
+
+def _term(span: Span, is_backend: Callable[[str], bool]) -> Term:
+    if span.text in ("-1", "none"):
+        return Term("cpu")
+    first, *others = span.split(",", trailing=True)
+    backend, kind, item = _split_head(first, is_backend)
+    backend, items = backend or "gpu", _Items()
+    if item is not None:
+        items.add(item)
+    for piece in others:  # Each may repeat the head, as in "cuda:0,cuda:1".
+        its_backend, its_kind, item = _split_head(piece, is_backend)
+        if item is None or (its_backend and (its_backend, its_kind) != (backend, kind)):
+            raise piece.error(
+                "a comma separates the items of one backend",
+                "Join backends with ';' to have both, or with '|' to have the first that works.",
+            )
+        items.add(item)
+    return items.as_term(backend, kind)
+
+
+def _split_head(
+    span: Span, is_backend: Callable[[str], bool]
+) -> tuple[str | None, Kind | None, Span | None]:
+    """The backend, the kind and the item of `backend:kind:item`, where any may be missing."""
+    word, rest = span.partition(":")
+    is_item = word.text in (*PICKS, "all") or _pci_address(span.text)
+    if is_item or not word.text.isidentifier():
+        return None, None, span
+    backend = ALIASES.get(word.text, word.text)
+    if backend not in BACKENDS and not is_backend(backend):
+        if rest is None:
+            return None, None, span
+        from devsel._selector.mistakes import unknown_backend
+
+        raise unknown_backend(word)
+    if rest is not None:
+        kind, item = rest.partition(":")
+        if kind.text in ("gpu", "cpu"):
+            return backend, "gpu" if kind.text == "gpu" else "cpu", item
+    return backend, None, rest
+
+
+class _Items:
+    """The items of one term, collected as they are read. Nothing may be said twice."""
+
+    def __init__(self) -> None:
+        self._which: list[Which] = []
+        self._filters: dict[str, Filter] = {}
+        self._pick: Pick | None = None
+        self._count: Count | None = None
+        self._named_numbers = 0  # A bit for each, so that a range costs no more than a number.
+        self._other_names: set[str] = set()
+
+    def as_term(self, backend: str, kind: Kind | None) -> Term:
+        filters = list(self._filters.values())
+        return Term(
+            backend,
+            kind=kind,
+            which=self._which,
+            filters=filters,
+            pick=self._pick,
+            count=self._count,
+        )
+
+    def add(self, span: Span) -> None:
+        key, value = span.partition("=")
+        if value is not None and key.text == "count":
+            self._add_count(key, value)
+        elif value is not None:
+            self._add_filter(key, value)
+        elif pick := next((pick for pick in PICKS if pick == span.text), None):
+            if self._pick:
+                raise span.error(f"{self._pick} already picks", "Keep one of free, best and rank.")
+            self._pick = pick
+        elif span.text in ("*", "all"):
+            self._refuse_repeat("*", span)
+        else:
+            self._which.append(_which(span))
+            self._refuse_repeat(self._which[-1], span)
+
+    def _add_count(self, key: Span, value: Span) -> None:
+        if self._count:
+            raise key.error("count= is given twice", "Keep one.")
+        self._count = "all" if value.text == "all" else _number(value)
+        if not self._count:
+            raise value.error("count= must be at least 1", "Write cpu to have no accelerator.")
+
+    def _add_filter(self, key: Span, value: Span) -> None:
+        from devsel._selector.filters import READERS
+
+        if key.text not in READERS:
+            from devsel._selector.mistakes import unknown_setting
+
+            raise unknown_setting(key)
+        if key.text in self._filters:
+            raise key.error(f"{key.text}= is given twice", "Keep one.")
+        filters = self._filters | {key.text: READERS[key.text](value)}
+        self._filters = {name: filters[name] for name in READERS if name in filters}
+
+    def _refuse_repeat(self, which: Which, span: Span) -> None:
+        if isinstance(which, range):
+            bits = (1 << which.stop) - (1 << which.start)
+            is_repeated = bool(self._named_numbers & bits)
+            self._named_numbers |= bits
+        else:
+            is_repeated = str(which) in self._other_names
+            self._other_names.add(str(which))
+        has_several = self._named_numbers or len(self._other_names) > 1
+        if is_repeated or ("*" in self._other_names and has_several):
+            raise span.error("a device is named twice", "Name each device once.")
+
+
+def _which(span: Span) -> Which:
+    if address := _pci_address(span.text):
+        return address
+    if span.text[:4] in ("gpu-", "mig-"):
+        if not span.text[4:] or span.text[4:].strip("0123456789abcdef-"):
+            raise span.error(
+                "this is not the start of a UUID", "Copy one from `devsel list --json`."
+            )
+        return span.text[:4].upper() + span.text[4:]
+    if not span.text[:1].isdigit() and not span.text.startswith("*."):
+        from devsel._selector.mistakes import unknown_item
+
+        raise unknown_item(span)
+    card, part = span.partition(".")
+    if part is not None:
+        if part.text == "*":
+            return Part(None if card.text == "*" else _number(card), None)
+        return Part(_number(card), _number(part))
+    first, last = span.partition("-")
+    low, high = _number(first), _number(first if last is None else last)
+    if low > high:
+        raise span.error("the range runs backwards", f"Write {high}-{low}, or list each number.")
+    return range(low, high + 1)
+
+
+def _number(span: Span) -> int:
+    if not (span.text.isascii() and span.text.isdigit()):
+        words = span.text.split()
+        spaced = len(words) > 1 and all(map(is_number, words))
+        fix = f"Did you mean {quoted(','.join(words))}?" if spaced else "Write digits only."
+        raise span.error("expected a number", fix)
+    digits = span.text.lstrip("0") or "0"
+    if not is_number(digits) or int(digits) > LARGEST:
+        raise span.error(f"numbers end at {LARGEST:,}", "Write all to have every device.")
+    return int(digits)
+
+
+def _pci_address(text: str) -> str | None:
+    """The address as sysfs spells it. The domain may be missing, or have up to eight digits."""
+    slot, _, function = text.replace(" ", "").partition(".")
+    fields = [*slot.split(":"), function]
+    widths = [len(field) for field in fields]
+    if widths[-3:] != [2, 2, 1] or widths[:-3] not in ([], [4], [5], [6], [7], [8]):
+        return None
+    if "".join(fields).strip("0123456789abcdef"):
+        return None
+    domain, bus, device, function = ["0", *fields][-4:]
+    return f"{int(domain, 16):04x}:{bus}:{device}.{function}"

@@ -1,0 +1,163 @@
+"""Which of a term's candidates to take, given their load, with a reason for each."""
+
+from __future__ import annotations
+
+from devsel._device import Load
+from devsel._selector.match import Verdict, take_in_order
+from devsel._text import listed, size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container
+
+    from devsel._device import Device, Obstacle
+    from devsel._selector.match import Match
+
+IDLE_PERCENT = 10
+
+
+class Facts:
+    """What is known of the devices at one moment. Any of it may be missing for any device."""
+
+    def __init__(self, own_pid: int) -> None:
+        self.own_pid = own_pid  # What this process uses does not make a device busy for it.
+        self.loads: dict[Device, Load] = {}
+        self.obstacles: dict[Device, Obstacle] = {}
+        self.lock_faults: dict[Device, str] = {}  # Why each "unusable" lock file is so.
+        self.links: dict[Device, set[str]] = {}
+        self.numa_nodes: dict[Device, int | None] = {}
+
+    def load(self, device: Device) -> Load:
+        return self.loads.get(device) or Load()
+
+    def other_pids(self, device: Device) -> list[int]:
+        return [p.pid for p in self.load(device).processes or () if p.pid != self.own_pid]
+
+    def obstacle_in_words(self, device: Device) -> str | None:
+        match self.obstacles.get(device):
+            case "claimed":
+                return "claimed"
+            case "queued":
+                return "kept for a job that has waited longer"
+            case "unusable":
+                return self.lock_faults[device]
+        return None
+
+
+def pick(match: Match, facts: Facts) -> Verdict:
+    if not (term := match.term).needs_load:
+        return take_in_order(match)
+    objections = {device: _objection(match, device, facts) for device in match.candidates}
+    fit = [device for device, objection in objections.items() if objection is None]
+    if term.claims:
+        fit.sort(key=lambda d: (_contention(d, facts), -(facts.load(d).free_memory or 0)))
+    if len(fit) < match.fewest:
+        taken = []
+    elif term.pick == "free":
+        taken = _best_connected(fit, match.most or len(fit), facts)
+    else:
+        taken = fit[: match.most]
+    reasons = {}
+    for device, objection in objections.items():
+        reasons[device] = objection or _merits(match, device, facts)
+        if taken and not objection and device not in taken:
+            reasons[device] += ", but others come first"
+    return Verdict(match, taken, reasons)
+
+
+def could_be_met(match: Match, blocked: Container[Device]) -> bool:
+    """Whether the term has enough candidates beside the `blocked` ones."""
+    return sum(device not in blocked for device in match.candidates) >= match.fewest
+
+
+def is_worth_waiting_for(match: Match, device: Device, facts: Facts) -> bool:
+    """False for a device that has too little free memory although nobody is using it."""
+    return _activity(device, facts) is not None or _shortage(match, device, facts) is None
+
+
+def _objection(match: Match, device: Device, facts: Facts) -> str | None:
+    """Why the term cannot take this device now, if it cannot."""
+    load = facts.load(device)
+    if match.term.claims:
+        if load.prohibited:
+            return "its driver admits no job"
+        if load.exclusive and (others := facts.other_pids(device)):
+            return f"exclusive, and in use by pid {listed(others)}"
+    if match.term.pick == "free":
+        obstacle, activity = facts.obstacle_in_words(device), _activity(device, facts)
+        if activity and facts.obstacles.get(device) == "queued":
+            return activity  # Who runs there says more than who waits.
+        if obstacle or activity:
+            return obstacle or activity
+    return _shortage(match, device, facts)
+
+
+def _activity(device: Device, facts: Facts) -> str | None:
+    """Why the device is not idle, if it is not."""
+    load = facts.load(device)
+    if others := facts.other_pids(device):
+        return f"in use by pid {listed(others)}"
+    own = sum(process.memory or 0 for process in load.processes or ())
+    if (used := load.used_memory) is not None and load.free_memory is not None:
+        whole = device.total_memory or used + load.free_memory
+        if used > own and (used - own) * 100 >= whole * IDLE_PERCENT:
+            return f"{size(used)} of its memory is in use"
+    if load.utilization is not None and load.utilization >= IDLE_PERCENT:
+        return f"{load.utilization}% busy"
+    return None
+
+
+def _shortage(match: Match, device: Device, facts: Facts) -> str | None:
+    free = facts.load(device).free_memory
+    if free is not None and free < (match.term.free_memory or 0):
+        return f"only {size(free)} free"
+    return None
+
+
+def _contention(device: Device, facts: Facts) -> int:
+    """0 if nobody has a right to the device, 1 if it is kept idle for a waiter, and 2 otherwise."""
+    obstacle = facts.obstacles.get(device)
+    if obstacle == "queued":
+        return 0 if _activity(device, facts) else 1
+    return 0 if obstacle is None else 2
+
+
+def _merits(match: Match, device: Device, facts: Facts) -> str:
+    """The reason that `explain` shows for a device that qualifies."""
+    free = facts.load(device).free_memory
+    words = ["idle"] if match.term.pick == "free" else []
+    words.append("free memory unknown" if free is None else f"{size(free)} free")
+    if match.term.pick == "best" and _contention(device, facts):
+        words.append(str(facts.obstacle_in_words(device)))
+    if others := facts.other_pids(device):
+        words.append(f"shared with pid {listed(others)}")
+    return ", ".join(words)
+
+
+def _best_connected(devices: list[Device], count: int, facts: Facts) -> list[Device]:
+    """The set with the most linked pairs, then the most pairs on one NUMA node, then the freest.
+
+    A set is grown from each device in turn. That finds every island and fully linked group,
+    which is how these machines are built, without trying each of the combinations.
+    """
+
+    def bond(a: Device, b: Device) -> int:
+        """One link weighs more than all the pairs of a set would for sharing a node."""
+        linked = not facts.links.get(a, set()).isdisjoint(facts.links.get(b, ()))
+        node = facts.numa_nodes.get(a)
+        return linked * count * count + (node is not None and node == facts.numa_nodes.get(b))
+
+    if count in (1, len(devices)):
+        return devices[:count]
+    bonds = [[bond(a, b) for b in devices] for a in devices]
+
+    def grow(seed: int) -> tuple[int, list[int]]:
+        members, strength = [seed], 0
+        pull = {other: bonds[seed][other] for other in range(len(devices)) if other != seed}
+        while len(members) < count:
+            members.append(max(pull, key=pull.__getitem__))
+            strength += pull.pop(members[-1])
+            pull = {other: value + bonds[members[-1]][other] for other, value in pull.items()}
+        return -strength, sorted(members)
+
+    return [devices[position] for position in min(map(grow, range(len(devices))))[1]]

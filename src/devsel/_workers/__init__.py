@@ -1,0 +1,44 @@
+"""Giving each worker its own devices. Pools, `devsel each`, Dask and pytest all do so."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from devsel._errors import SelectorError
+from devsel._process import report
+from devsel._process.apply import context_for_others
+from devsel._resolver import resolve
+from devsel._resolver.request import Request
+from devsel._selection import Selection
+
+if TYPE_CHECKING:
+    from devsel._host.settings import Settings
+
+
+class Assignment:
+    """A selection for each worker. What the selector picks stays claimed until `release`."""
+
+    def __init__(self, selector: object, settings: Settings, devices_per_worker: int = 1) -> None:
+        require_positive("devices_per_worker", devices_per_worker)
+        context = context_for_others()
+        request = Request(selector, "launch", settings, devices_per_worker=devices_per_worker)
+        with resolve(request, context) as outcome:
+            report.warn(outcome.warnings)
+            for plan in outcome.plans:
+                report.mapping("worker", plan, outcome.rank, settings)
+            self.settings = settings
+            self.selections = [Selection(plan) for plan in outcome.plans]
+            self._claim = outcome.keep_claim()
+
+    def descriptors_for(self, selection: Selection) -> list[int]:
+        """A worker that inherits these keeps its devices claimed, even if this process dies."""
+        return self._claim.descriptors_for_child(selection.devices) if self._claim else []
+
+    def release(self) -> None:
+        if self._claim:
+            self._claim.release()
+
+
+def require_positive(name: str, number: object) -> None:
+    if not isinstance(number, int) or number < 1:
+        raise SelectorError(f"{name} is {number!r}. Give a whole number from 1 up.")

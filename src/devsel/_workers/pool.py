@@ -1,0 +1,233 @@
+"""The executor: one queue of tasks, and a thread for each worker that takes from it."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing.util
+import queue
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from cloudpickle import dumps
+
+from devsel import _host
+from devsel._errors import WorkerError
+from devsel._host.settings import Settings
+from devsel._workers import Assignment, require_positive
+from devsel._workers.worker import Call, Worker, run_chunk
+
+if TYPE_CHECKING:
+    from devsel._device import Device
+    from devsel._host.settings import Layer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class DevicePoolExecutor(Executor):
+    """Runs tasks in worker processes, each born on its own device of `selector`.
+
+    Picks stay claimed until the pool is shut down. In a task, `devsel.current()` gives the device.
+    """
+
+    __module__ = "devsel"
+
+    def __init__(
+        self,
+        selector: object,
+        *,
+        workers_per_device: int = 1,
+        devices_per_worker: int = 1,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[object] = (),
+        wait: float | None = None,
+        layer: Layer | None = None,
+        bind_cpus: bool | None = None,
+    ) -> None:
+        require_positive("workers_per_device", workers_per_device)
+        if initializer is not None and not callable(initializer):
+            raise TypeError(f"the initializer must be callable, and is {initializer!r}")
+        setup = dumps((_initialize, (initializer, tuple(initargs)), {}))
+        settings = Settings(_host.environment(), wait=wait, layer=layer, bind_cpus=bind_cpus)
+        assignment = Assignment(selector, settings, devices_per_worker)
+        self._devices = [device for each in assignment.selections for device in each.devices]
+        self._crew = _Crew(assignment, workers_per_device, setup)
+        weakref.finalize(self, self._crew.close).atexit = False
+
+    @property
+    def devices(self) -> list[Device]:
+        """The devices that the workers are on."""
+        return list(self._devices)
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return self._crew.submit((fn, args, kwargs))
+
+    def map(  # type: ignore[override, unused-ignore]
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        progress: bool = False,
+    ) -> Iterator[T]:
+        """As `Executor.map`. With `progress`, a bar on stderr counts the items that are done."""
+        require_positive("chunksize", chunksize)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        rows = zip(*iterables, strict=False)
+        chunks = list(iter(lambda: list(itertools.islice(rows, chunksize)), []))
+        pickled = dumps(fn)  # Only once, since a notebook's function is sent with all its code.
+        futures = [self._crew.submit((run_chunk, (pickled, chunk), {})) for chunk in chunks]
+        if progress and futures:
+            from devsel._workers.progress import show
+
+            show(futures, [len(chunk) for chunk in chunks])
+        return _results(futures, deadline)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._crew.close(cancel=cancel_futures)
+        if wait:
+            self._crew.join()
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            self._crew.abort()
+        self.shutdown()
+
+
+class _Crew:
+    """The workers and their queue. It does not refer to the executor, which can so be collected."""
+
+    def __init__(self, assignment: Assignment, workers_per_device: int, setup: bytes) -> None:
+        self._assignment = assignment
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Call] | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._closed = self._aborted = False
+        self._broken: WorkerError | None = None
+        self._workers = [
+            Worker(selection, setup, bind_cpus=assignment.settings.bind_cpus)
+            for selection in assignment.selections * workers_per_device
+        ]
+        self._working = len(self._workers)
+        self._done = threading.Event()
+        # Not `atexit`: multiprocessing would wait for the workers before that ran.
+        self._at_exit = multiprocessing.util.Finalize(None, self._finish, exitpriority=20)
+        self._threads = [
+            threading.Thread(
+                target=self._drive, args=[w], name=f"devsel {w.selection}", daemon=True
+            )
+            for w in self._workers
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, call: Call) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            if self._broken:
+                raise WorkerError(str(self._broken)) from self._broken.__cause__
+            if self._closed:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            self._tasks.put((future, call))
+        return future
+
+    def close(self, *, cancel: bool = False) -> None:
+        with self._lock:
+            self._closed = True
+            waiting = list(self._drain()) if cancel else []
+            self._tasks.put(None)
+        for future in waiting:
+            if self._broken is None:
+                future.cancel()
+            if future.set_running_or_notify_cancel():
+                future.set_exception(self._broken)
+
+    def join(self) -> None:
+        if threading.current_thread() in self._threads:  # A callback cannot wait for itself.
+            return
+        try:
+            self._done.wait()
+        except KeyboardInterrupt:
+            self.abort()
+            raise
+
+    def abort(self) -> None:
+        self._aborted = True
+        self.close(cancel=True)
+        while not self._done.wait(0.01):  # It repeats, since a worker may be just starting.
+            for worker in self._workers:
+                worker.kill()
+
+    def _finish(self) -> None:
+        if getattr(sys, "last_type", None) is KeyboardInterrupt:
+            self.abort()
+        self.close()
+        self.join()
+
+    def _drain(self) -> Iterator[Future[Any]]:
+        try:
+            while True:
+                if task := self._tasks.get_nowait():
+                    yield task[0]
+        except queue.Empty:
+            return
+
+    def _drive(self, worker: Worker) -> None:
+        try:
+            while self._is_ready(worker) and (task := self._tasks.get()):
+                self._perform(worker, *task)
+                del task  # Free its arguments and result now, since the next may be long in coming.
+        finally:
+            self._tasks.put(None)  # So that the next thread ends too.
+            worker.stop()
+            with self._lock:
+                self._working -= 1
+                is_last = not self._working
+            if is_last:
+                self._assignment.release()
+                self._at_exit.cancel()
+                self._done.set()
+
+    def _perform(self, worker: Worker, future: Future[Any], call: Call) -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            worker.start()  # It may have died while idle, which is no fault of this task.
+            result = worker.run(call)
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    def _is_ready(self, worker: Worker) -> bool:
+        """A worker that cannot start would fail every task in turn, so it breaks the pool."""
+        if self._aborted:
+            return False
+        try:
+            worker.start()
+        except Exception as error:
+            reason = WorkerError(f"the worker on {worker.selection} cannot start: {error!r}")
+            self._broken = self._broken or (error if isinstance(error, WorkerError) else reason)
+            self.close(cancel=True)
+            return False
+        return True
+
+
+def _initialize(initializer: Callable[..., object] | None, arguments: tuple[object, ...]) -> None:
+    if initializer is not None:
+        initializer(*arguments)
+
+
+def _results(futures: list[Future[list[T]]], deadline: float | None) -> Iterator[T]:
+    futures = futures[::-1]
+    try:
+        while futures:
+            yield from futures[-1].result(None if deadline is None else deadline - time.monotonic())
+            futures.pop()
+    finally:
+        for future in futures:
+            future.cancel()

@@ -1,0 +1,179 @@
+"""AMD: HIP_VISIBLE_DEVICES, or its CUDA alias, picks from what ROCR_VISIBLE_DEVICES leaves."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from devsel import _host
+from devsel._device import Device, Load, Placement, relisted
+from devsel._errors import NoDeviceError
+from devsel._host import changed
+from devsel._text import listed, quoted
+from devsel.backends._base import Backend
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+    from devsel._host import Changes, Environment
+
+ROCR = "ROCR_VISIBLE_DEVICES"
+HIP = "HIP_VISIBLE_DEVICES"
+ALIAS = "CUDA_VISIBLE_DEVICES"
+_WINDOWS = sys.platform == "win32"  # It has neither KFD nor ROCr, and HIP keeps no order there.
+
+
+class Rocm(Backend):
+    name = "rocm"
+    variables = (HIP, ALIAS, ROCR)
+    torch_type = "cuda"
+    is_gpu = True
+
+    def present(self, env: Environment) -> bool:
+        if _WINDOWS:
+            from devsel.backends._amd.probe_hip import WINDOWS_LIBRARIES
+
+            return _host.has_library(env, *WINDOWS_LIBRARIES)
+        return os.path.exists("/dev/kfd")
+
+    def devices(self, env: Environment) -> list[Device]:
+        return _visible(changed(env, {ALIAS: None}) if _is_doubled(env) else env)
+
+    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+        # The alias is removed, and not set alike: Ray would rewrite only one of the two, and then
+        # refuse them for differing.
+        entries = [device.placement.entry.partition("/") for device in devices]
+        if layer == "driver" and not _WINDOWS:
+            upper = ",".join(map(str, range(len(devices))))
+            return {ROCR: ",".join(entry[0] for entry in entries), HIP: upper, ALIAS: None}
+        return {HIP: ",".join(entry[2] for entry in entries), ALIAS: None}
+
+    def hide(self, env: Environment) -> Changes:
+        return {HIP: "-1" if _WINDOWS else ""}
+
+    def started(self, env: Environment) -> bool:
+        # On Windows nothing tells a loaded HIP from a started one.
+        return _loaded_hip() is not None if _WINDOWS else _host.has_open("/dev/kfd")
+
+    def load(self, devices: Sequence[Device], env: Environment) -> list[Load]:
+        from devsel.backends._amd import kfd
+
+        nodes, smi = {node.pci: node for node in kfd.nodes()}, _ask_amdsmi(env)
+        found = [nodes.get(str(device.pci)) for device in devices]
+        return [kfd.load(node, smi.get(node.number, {})) if node else Load() for node in found]
+
+    def link_names(self, devices: Sequence[Device], env: Environment) -> list[set[str]]:
+        from devsel.backends._amd import kfd
+
+        hives = {node.pci: node.facts.get("hive_id") for node in kfd.nodes()}
+        return [{f"XGMI {hive}"} if (hive := hives.get(str(d.pci))) else set() for d in devices]
+
+    def selected_order(self, devices: Sequence[Device], env: Environment) -> list[Device]:
+        return sorted(devices, key=lambda device: device.index) if _WINDOWS else list(devices)
+
+    def would_show(self, env: Environment) -> list[Device]:
+        return _visible(env)  # Unlike `devices`, HIP itself applies a doubled mask twice.
+
+    def now_showing(self, env: Environment) -> list[Device] | None:
+        if (hip := _loaded_hip()) is None:
+            return None
+        from devsel.backends._amd import probe_hip
+
+        known = {device.pci: device for device in _cards(env)}
+        rows = enumerate(probe_hip.describe(hip))
+        return [known.get(row["pci"]) or Device("rocm", number, **row) for number, row in rows]
+
+    def masks_in(self, env: Environment) -> list[str]:
+        return [name for name in (HIP if HIP in env else ALIAS, ROCR) if name in env]
+
+    def misreadings(self, env: Environment) -> list[tuple[str, str]]:
+        from devsel.backends import _masks
+        from devsel.backends._amd.filters import through_rocr
+
+        cards = _cards(env)
+        lower = through_rocr(cards, env.get(ROCR))
+        findings = _masks.misreading(ROCR, env, len(lower), len(cards))
+        upper, visible = HIP if HIP in env else ALIAS, _visible(env)
+        if not _is_doubled(env):
+            reader = "" if upper == HIP else f"HIP reads {ALIAS} too, unless {HIP} is set: "
+            misread = _masks.misreading(upper, env, len(visible), len(lower))
+            return findings + [(reader + finding, fix) for finding, fix in misread]
+        if visible != lower:
+            lost = len(visible) < len(lower)
+            effect = f"shows {len(visible)} of" if lost else "changes the order of"
+            findings.append(
+                (
+                    f"{ROCR} and {ALIAS} are both {quoted(env[ROCR])}, so HIP filters twice and "
+                    f"{effect} those {len(lower)} devices",
+                    f"Unset {ALIAS}, or select with devsel, which reads them as one list.",
+                )
+            )
+        return findings
+
+    def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:
+        rows = _ask_hip(changed(env, self.select([device], env, "runtime")))
+        if rows is None:
+            return None, "no HIP runtime was found; set ROCM_PATH to where it is"
+        seen = [row["pci"] for row in rows]
+        return seen == [device.pci], f"HIP shows {listed(seen) or 'nothing'}"
+
+
+def _is_doubled(env: Environment) -> bool:
+    """Whether Slurm has written one list into two variables, by which it means one allocation."""
+    return HIP not in env and ROCR in env and env[ROCR] == env.get(ALIAS)
+
+
+def _cards(env: Environment) -> list[Device]:
+    """Every GPU, whatever the variables say."""
+    if _WINDOWS:
+        rows = _ask_hip(changed(env, {HIP: None, ALIAS: None})) or []
+        return [Device("rocm", index, **row) for index, row in enumerate(rows)]
+    from devsel.backends._amd import kfd
+
+    return kfd.devices()
+
+
+def _visible(env: Environment) -> list[Device]:
+    """What HIP shows. A device's entry is its number for ROCr, a slash, and its number for HIP."""
+    from devsel.backends._amd.filters import through_hip, through_rocr
+
+    lower = through_rocr(_cards(env), None if _WINDOWS else env.get(ROCR))
+    upper = through_hip(lower, env.get(HIP, env.get(ALIAS)))
+    devices = []
+    for index, position in enumerate(sorted(upper) if _WINDOWS else upper):
+        card, where = lower[position], lower[position].placement
+        entry = f"{card.index}/{position}"
+        placement = Placement(where.card, where.part, label=where.label, entry=entry)
+        devices.append(relisted(card, index, None, placement))
+    return devices
+
+
+def _loaded_hip() -> Any:
+    from devsel.backends import _c
+
+    if _WINDOWS:
+        from devsel.backends._amd.probe_hip import WINDOWS_LIBRARIES
+
+        paths = list(WINDOWS_LIBRARIES)
+    else:
+        paths = [path for path in _host.mapped_files() if "/libamdhip64" in path]
+    return next(filter(None, map(_c.loaded, paths)), None)
+
+
+def _ask_hip(env: Environment) -> Any:
+    from devsel.backends import _ask
+
+    return _ask.in_child("_amd.probe_hip.devices", "AMD's runtime (HIP)", env)
+
+
+def _ask_amdsmi(env: Environment) -> dict[int, dict[str, Any]]:
+    if not any(os.path.isdir(os.path.join(folder, "amdsmi")) for folder in sys.path):
+        return {}
+    from devsel.backends import _ask
+
+    try:
+        return dict(_ask.in_child("_amd.probe_amdsmi.loads", "amdsmi", env))
+    except NoDeviceError:  # It is an extra, and often installed without a ROCm that fits.
+        return {}

@@ -1,0 +1,149 @@
+"""Intel: ONEAPI_DEVICE_SELECTOR picks from what ZE_AFFINITY_MASK leaves."""
+
+from __future__ import annotations
+
+import sys
+
+from devsel import _host
+from devsel._errors import NoDeviceError
+from devsel._host import changed
+from devsel._text import listed
+from devsel.backends._base import Backend
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from devsel._device import Device, Load
+    from devsel._host import Changes, Environment
+
+SELECTOR = "ONEAPI_DEVICE_SELECTOR"
+MASK = "ZE_AFFINITY_MASK"
+_WINDOWS = sys.platform == "win32"
+_LIBRARY = "ze_loader.dll" if _WINDOWS else "libze_intel_gpu.so.1"
+_STARTED = ("ur_adapter_level_zero", "pi_level_zero", "ze_intel_gpu")
+
+
+class Xpu(Backend):
+    """Its helpers are imported late, because every selection loads this module to hide Intel."""
+
+    name = "xpu"
+    is_gpu = True
+    variables = (
+        SELECTOR,
+        MASK,
+        "SYCL_DEVICE_ALLOWLIST",
+        "ZE_FLAT_DEVICE_HIERARCHY",
+        "ZE_ENABLE_PCI_ID_DEVICE_ORDER",
+    )
+
+    def present(self, env: Environment) -> bool:
+        if "ZE_ENABLE_ALT_DRIVERS" in env or _host.has_library(env, _LIBRARY):
+            return True
+        nodes = (name for name in _host.entries("/sys/class/drm") if name.startswith("renderD"))
+        return any(_host.read(f"/sys/class/drm/{node}/device/vendor") == "0x8086" for node in nodes)
+
+    def devices(self, env: Environment) -> list[Device]:
+        from devsel.backends._intel import level_zero
+
+        return [] if env.get(MASK) == "-1" else level_zero.devices(env)
+
+    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+        from devsel.backends._intel import level_zero, sycl_filter
+
+        changes: Changes = {}
+        entries = [device.placement.entry for device in devices]
+        if layer == "driver":
+            groups = level_zero.mask_entries(devices, MASK, env)
+            changes[MASK] = ",".join(entry for group in groups for entry in group)
+            # The driver shows one tile of a card as a device, but several as the card again.
+            entries = [
+                f"{number}.{tile}" if len(group) > 1 else str(number)
+                for number, group in enumerate(groups)
+                for tile in range(len(group))
+            ]
+        accepting, discarding = sycl_filter.other_terms("level_zero", env)
+        if discarding and len(entries) > 1:
+            entries = sycl_filter.in_safe_order(entries, level_zero.roots(changed(env, changes)))
+        own = "level_zero:" + ",".join(entries)
+        return changes | {SELECTOR: ";".join([*accepting, own, *discarding])}
+
+    def hide(self, env: Environment) -> Changes:
+        return {MASK: "-1"}  # Empty would show every device.
+
+    def started(self, env: Environment) -> bool:
+        if _WINDOWS:
+            from devsel.backends import _c
+
+            return any(_c.loaded(f"{name}.dll") for name in (*_STARTED, "ze_intel_gpu64"))
+        libraries = [path.rpartition("/lib")[2] for path in _host.mapped_files()]
+        if any(library.startswith(_STARTED) for library in libraries):
+            return True
+        if not any(library.startswith("sycl.") for library in libraries):
+            return False
+        from devsel.backends._intel import sycl_filter
+
+        # If the selector leaves Level Zero out, a start loads no adapter, and so cannot be seen.
+        return not sycl_filter.loads_adapter("level_zero", env)
+
+    def load(self, devices: Sequence[Device], env: Environment) -> list[Load]:
+        from devsel.backends._intel import level_zero
+
+        return level_zero.loads(devices, env)
+
+    def select_among(self, chosen: Sequence[Device], env: Environment, layer: str) -> Changes:
+        opencl = [device for device in chosen if device.backend == "opencl"]
+        if not opencl:
+            return super().select_among(chosen, env, layer)
+        # The mask binds Intel's OpenCL driver too, so beside such a GPU it has to stay as it is.
+        keep_mask = any(device.placement.kind == "gpu" for device in opencl)
+        if not any(device.backend == self.name for device in chosen):
+            return {} if keep_mask else self.hide(env)
+        if keep_mask and layer == "driver":
+            raise NoDeviceError("the driver layer would renumber the OpenCL GPUs. Leave it unset.")
+        from devsel.backends._intel.opencl import term
+
+        return super().select_among(chosen, changed(env, {SELECTOR: term(opencl)}), layer)
+
+    def selected_order(self, devices: Sequence[Device], env: Environment) -> list[Device]:
+        def position(device: Device) -> list[int]:
+            return [int(number) for number in device.placement.entry.split(".")]
+
+        return sorted(devices, key=position)
+
+    def torch_names(self, visible: Sequence[Device]) -> list[str | None]:
+        """torch skips an integrated GPU if there is a discrete one."""
+        used = [device for device in visible if not device.integrated] or visible
+        names = iter(super().torch_names(used))
+        return [next(names) if device in used else None for device in visible]
+
+    def masks_in(self, env: Environment) -> list[str]:
+        return [name for name in (SELECTOR, "SYCL_DEVICE_ALLOWLIST", MASK) if name in env]
+
+    def misreadings(self, env: Environment) -> list[tuple[str, str]]:
+        from devsel.backends._intel import level_zero, sycl_filter
+
+        roots = level_zero.roots(env)
+        findings = sycl_filter.misreadings(roots, env)
+        if env.get(MASK) == "":
+            findings.append((f"{MASK} is empty, which shows every device", "Write -1 to hide all."))
+        elif env.get(MASK, "default") != "default":
+            findings += level_zero.misreadings(roots, MASK, env)
+        return findings
+
+    def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:
+        from devsel.backends import _ask
+        from devsel.backends._intel import level_zero
+
+        rows = level_zero.roots(changed(env, self.select([device], env, "driver")))
+        right = [(row["card"], row["part"]) for row in rows] == [
+            (device.placement.card, device.placement.part)
+        ]
+        evidence = f"Level Zero shows {listed(row['card'] for row in rows) or 'nothing'}"
+        selected = changed(env, self.select([device], env, "runtime"))
+        if (
+            rows := _ask.in_child("_intel.probe_dpctl.level_zero", "the SYCL runtime", selected)
+        ) is None:
+            return right, f"{evidence}; install dpctl to ask SYCL too"
+        names = [row["name"] for row in rows]
+        return right and names == [device.name], f"{evidence}, SYCL {listed(names) or 'nothing'}"

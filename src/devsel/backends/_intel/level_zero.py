@@ -1,0 +1,155 @@
+"""Which Intel GPUs exist and how busy they are, from Level Zero in a child process."""
+
+from __future__ import annotations
+
+from devsel._device import Device, Load, Placement, Process
+from devsel._errors import NoDeviceError
+from devsel._host import changed
+from devsel.backends import _ask
+from devsel.backends._intel import sycl_filter
+from devsel.backends._intel.sycl_filter import ALLOWLIST, SELECTOR
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any, TypeAlias
+
+    from devsel._host import Environment
+
+    Row: TypeAlias = dict[str, Any]
+
+_DRIVER = "Intel's driver (Level Zero)"
+_MOST_TILES = 4
+
+
+def roots(env: Environment) -> list[Row]:
+    """The driver's root devices. The driver itself reads ZE_AFFINITY_MASK and the hierarchy."""
+    rows = _ask.in_child("_intel.probe_level_zero.devices", _DRIVER, env)
+    if rows is None:
+        unfiltered = changed(env, {SELECTOR: "level_zero:*", ALLOWLIST: None})
+        rows = _ask.in_child(
+            "_intel.probe_dpctl.level_zero_identified", "the SYCL runtime", unfiltered
+        )
+    for number, row in enumerate(rows or ()):
+        row["card"] = row.get("pci") or row.get("uuid", b"")[:15].hex() or str(number)
+        row["part"] = "" if row["tiles"] else _tile_number(row)
+        for position, tile in enumerate(row["tiles"]):
+            tile.update(card=row["card"], part=_tile_number(tile) or str(position))
+    return rows or []
+
+
+def devices(env: Environment) -> list[Device]:
+    """What SYCL shows of the driver's devices, each card followed by its tiles."""
+    visible = sycl_filter.visible("level_zero", roots(env), env)
+    cards = list(dict.fromkeys(root["card"] for _, _, root in visible))
+    # A tile that stands as a device also answers to CARD.TILE. But where a card with tiles is
+    # listed whole, N.M has to stay a part of device N, so such a tile answers to N.0 instead.
+    has_whole_cards = any(tile is None and root["tiles"] for _, tile, root in visible)
+    tiles_so_far = dict.fromkeys(cards, 0)
+    found: list[Device] = []
+    for index, (number, tile, root) in enumerate(visible):
+        row = root if tile is None else root["tiles"][tile]
+        card, entry = row["card"], str(number) if tile is None else f"{number}.{tile}"
+        if row.get("lost"):
+            fault = "it does not answer"
+            placement = Placement(card, row["part"], state="lost", fault=fault, entry=entry)
+        elif row["part"]:  # A tile that stands as a device, as all do in the FLAT hierarchy.
+            alias = (index, 0) if has_whole_cards else (cards.index(card), tiles_so_far[card])
+            label = f"tile {alias[0]}.{alias[1]}"
+            placement = Placement(card, row["part"], label=label, alias=alias, entry=entry)
+            tiles_so_far[card] += 1
+        else:
+            label = f"{len(row['tiles'])} tiles" if row["tiles"] else ""
+            placement = Placement(card, label=label, entry=entry)
+        found.append(_describe(row, index, None, placement))
+        for position, part in enumerate(row["tiles"]):
+            entry = f"{number}.{position}"
+            placement = Placement(card, part["part"], state="nested", label="tile", entry=entry)
+            found.append(_describe(part, index, position, placement))
+    return found
+
+
+def loads(devices: Sequence[Device], env: Environment) -> list[Load]:
+    cards = _ask.in_child("_intel.probe_level_zero.loads", _DRIVER, env)
+    return [
+        _load(device, cards[device.pci]) if device.pci in cards else Load() for device in devices
+    ]
+
+
+def mask_entries(devices: Sequence[Device], mask: str, env: Environment) -> list[list[str]]:
+    """For each device that the driver will show, the entries of a new `mask` that make it up."""
+    machine = roots(changed(env, {mask: None}))
+    if env.get(mask) and not all(row.get("pci") for row in machine):
+        raise NoDeviceError(
+            f"this driver gives no PCI addresses, so devsel cannot rewrite {mask} safely. "
+            "Leave the layer at its default."
+        )
+    chosen = {(device.placement.card, device.placement.part) for device in devices}
+    allowed = {(row["card"], row["part"]): row for row in roots(env)} if env.get(mask) else {}
+    groups = []
+    for number, row in enumerate(machine):
+        tiles = [(tile["card"], tile["part"]) for tile in row["tiles"]]
+        key = row["card"], row["part"]
+        if key not in chosen:
+            entries = [f"{number}.{at}" for at, tile in enumerate(tiles) if tile in chosen]
+        elif len(allowed.get(key, row)["tiles"]) < len(tiles):  # Only part of it was allocated.
+            inherited = (entry.strip() for entry in env[mask].split(","))
+            entries = [",".join(entry for entry in inherited if entry.startswith(f"{number}."))]
+        else:
+            entries = [str(number)]
+        groups += [entries] if entries else []
+    if sum(map(len, groups)) != len(devices):
+        raise NoDeviceError(f"{mask} cannot show a card beside its own tile. Choose one of them.")
+    return groups
+
+
+def misreadings(left: list[Row], mask: str, env: Environment) -> list[tuple[str, str]]:
+    """A finding if the driver passed over entries of `mask`. `left` is what the mask leaves."""
+    from devsel.backends import _masks
+
+    machine, entries = roots(changed(env, {mask: None})), env[mask].replace(" ", "").split(",")
+    whole = {row["card"] for number, row in enumerate(machine) if str(number) in entries}
+    read = sum(1 if row["card"] in whole else len(row["tiles"]) or 1 for row in left)
+    return _masks.misreading(mask, env, read, len(machine))
+
+
+def _tile_number(row: Row) -> str:
+    """The driver ends a tile's UUID with its number plus one. Nothing else shows it under FLAT."""
+    last = row.get("uuid", b"\0")[-1]
+    return str(last - 1) if 1 <= last <= _MOST_TILES else ""
+
+
+def _describe(row: Row, index: int, subindex: int | None, placement: Placement) -> Device:
+    digits = row.get("uuid", b"").hex()
+    uuid = f"GPU-{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+    return Device(
+        "xpu",
+        index,
+        subindex=subindex,
+        name=row.get("name"),
+        uuid=uuid if digits else None,
+        pci=row.get("pci"),
+        total_memory=row.get("total_memory"),
+        integrated=row.get("integrated"),
+        placement=placement,
+    )
+
+
+def _load(device: Device, card: Row) -> Load:
+    """A device's part of its card's load. Sysman says of some figures which tile they are for."""
+
+    def own(figures: list[Any]) -> list[Any]:
+        return [f[1:] for f in figures if device.placement.part in ("", str(f[0]))]
+
+    memory, activity = own(card["memory"]), own(card["utilization"])
+    free = sum(free for free, _ in memory) if memory else None
+    # Sysman does not say which tile a process is on, and a job on one must not block the other.
+    processes = None if device.placement.part else card["processes"]
+    return Load(
+        free_memory=free,
+        used_memory=None if free is None else sum(size for _, size in memory) - free,
+        utilization=max((percent for (percent,) in activity), default=None),
+        processes=None
+        if processes is None
+        else [Process(p, memory=m) for p, m in processes.items()],
+    )

@@ -1,0 +1,155 @@
+"""NVIDIA: CUDA_VISIBLE_DEVICES, numbered as nvidia-smi does."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from devsel import _host
+from devsel._errors import NoDeviceError
+from devsel._host import changed
+from devsel._text import listed, quoted
+from devsel.backends._base import Backend
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+    from devsel._device import Device, Load
+    from devsel._host import Changes, Environment
+
+MASK = "CUDA_VISIBLE_DEVICES"
+ORDER = "CUDA_DEVICE_ORDER"
+SEVERAL_INSTANCES = 570  # The first driver that shows a process more than one MIG instance.
+_LIBCUDA, _NVML = (
+    ("nvcuda.dll", "nvml.dll") if sys.platform == "win32" else ("libcuda.so.1", "libnvidia-ml.so.1")
+)
+_STARTED, _NOT_INITIALIZED = 0, 3
+
+_started_before_fork = False
+
+
+class Cuda(Backend):
+    """Its helpers are imported late, because every selection loads this module to hide NVIDIA."""
+
+    name = "cuda"
+    variables = (MASK, ORDER)
+    is_gpu = True
+
+    def present(self, env: Environment) -> bool:
+        return os.path.exists("/dev/nvidiactl") or _host.has_library(env, _NVML, _LIBCUDA)
+
+    def devices(self, env: Environment) -> list[Device]:
+        if env.get(MASK) in ("", "-1"):
+            return []
+        from devsel.backends._nvidia import numbering
+
+        return numbering.devices(env)
+
+    def load(self, devices: Sequence[Device], env: Environment) -> list[Load]:
+        from devsel.backends._nvidia import load
+
+        return load.loads(devices, env)
+
+    def link_names(self, devices: Sequence[Device], env: Environment) -> list[set[str]]:
+        from devsel.backends._nvidia import load
+
+        return load.links(devices, env)
+
+    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+        entries = [device.placement.entry for device in devices]
+        if not all(entry.isdigit() for entry in entries):  # A mask cannot mix numbers and UUIDs.
+            entries = [str(device.uuid) for device in devices]
+        # The numbers of an inherited mask count in the inherited order, which therefore stays.
+        order: Changes = {} if MASK in env else {ORDER: "PCI_BUS_ID"}
+        return {MASK: ",".join(entries), **order}
+
+    def hide(self, env: Environment) -> Changes:
+        return {MASK: "-1" if sys.platform == "win32" else ""}  # Windows drops an empty variable.
+
+    def selected_order(self, devices: Sequence[Device], env: Environment) -> list[Device]:
+        groups = [device.placement.group for device in devices if device.placement.group]
+        if len(set(groups)) < len(groups):
+            raise NoDeviceError(
+                f"CUDA cannot show {listed(devices)} to one process. It shows one compute instance "
+                f"of each MIG instance, and before driver {SEVERAL_INSTANCES} nothing beside it. "
+                f"Choose one, such as {devices[0]}, or start a process for each with `devsel each`"
+            )
+        return list(devices)
+
+    def started(self, env: Environment) -> bool:
+        if (status := _driver_status()) is None:
+            return False
+        if status != _NOT_INITIALIZED or _started_before_fork or _torch_knows_of_a_bad_fork():
+            return True
+        # A start that found no device is final too, yet libcuda then says "not initialised".
+        try:
+            return not self.devices(env) and bool(self.devices(changed(env, {MASK: None})))
+        except NoDeviceError:
+            return False
+
+    def would_show(self, env: Environment) -> list[Device]:
+        if MASK in env:
+            return super().would_show(env)
+        from devsel.backends._nvidia import numbering
+
+        return numbering.in_default_order(env)
+
+    def now_showing(self, env: Environment) -> list[Device] | None:
+        if _driver_status() != _STARTED:  # It found nothing, or this is a child that cannot use it.
+            return []
+        from devsel.backends._nvidia import numbering, probe_cuda
+
+        return numbering.identify(probe_cuda.describe(_loaded_libcuda()), numbering.cards(env))
+
+    def masks_in(self, env: Environment) -> list[str]:
+        return [MASK] if MASK in env else []
+
+    def misreadings(self, env: Environment) -> list[tuple[str, str]]:
+        if MASK not in env:
+            return []
+        from devsel.backends import _masks
+
+        everything = self.devices(changed(env, {MASK: None}))
+        inside = self.devices(env)
+        if misread := _masks.misreading(MASK, env, len(inside), len(everything)):
+            return misread
+        in_pci_order = self.devices(changed(env, {ORDER: "PCI_BUS_ID"}))
+        if inside == in_pci_order:
+            return []
+        numbers = listed(device.index for d in inside for device in everything if device == d)
+        finding = f"{MASK}={quoted(env[MASK])} counts from the fastest card, and "
+        finding += f"means nvidia-smi's {numbers}"
+        return [(finding, f"Set {ORDER}=PCI_BUS_ID, or unset the mask and use DEVSEL.")]
+
+    def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:
+        from devsel.backends._nvidia import numbering
+
+        rows = numbering.ask_libcuda(changed(env, self.select([device], env, "runtime")))
+        seen = [row["uuid"] for row in rows]
+        return seen == [str(device.uuid)[4:]], f"libcuda shows {listed(seen) or 'nothing'}"
+
+
+def note_start_before_fork() -> None:
+    """A child that is forked after the start can never use CUDA, yet hears "not initialised"."""
+    global _started_before_fork
+    _started_before_fork |= _driver_status() == _STARTED
+
+
+def _torch_knows_of_a_bad_fork() -> bool:
+    """If devsel was imported only after the fork, torch may still know of the parent's start."""
+    return bool(getattr(sys.modules.get("torch.cuda"), "_is_in_bad_fork", bool)())
+
+
+def _loaded_libcuda() -> Any:
+    from devsel.backends import _c
+
+    return _c.loaded(_LIBCUDA)
+
+
+def _driver_status() -> int | None:
+    """What libcuda answers to a question that does not start it. None if it is not loaded."""
+    from devsel.backends._c import Int, byref
+
+    return int(libcuda.cuDeviceGetCount(byref(Int()))) if (libcuda := _loaded_libcuda()) else None

@@ -1,0 +1,158 @@
+"""Which of NVML's devices CUDA shows under an environment, and which entry selects each."""
+
+from __future__ import annotations
+
+import os
+
+from devsel._device import Device, Placement, relisted
+from devsel._errors import NoDeviceError
+from devsel._host import changed
+from devsel._text import is_number
+from devsel.backends import _ask
+from devsel.backends._nvidia import MASK, ORDER, SEVERAL_INSTANCES, nvml
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from devsel._device import State
+    from devsel._host import Environment
+    from devsel.backends._nvidia.nvml import Card
+
+
+def devices(env: Environment) -> list[Device]:
+    return _inside_mask(cards(env), env) if MASK in env else _without_mask(cards(env), env)
+
+
+def cards(env: Environment) -> list[Card]:
+    """Every card, whatever the variables say. Where there is no NVML, libcuda is asked."""
+    if (found := nvml.cards(env)) is not None:
+        return found
+    rows = ask_libcuda(changed(env, {MASK: None, ORDER: "PCI_BUS_ID"}))
+    return [nvml.Card(_from_libcuda(index, row)) for index, row in enumerate(rows)]
+
+
+def in_default_order(env: Environment) -> list[Device]:
+    """The devices in CUDA's own order, for an `env` that has no mask."""
+    machine = cards(env)
+    if _numbers_are_plain(machine, env):
+        return [card.device for card in machine]
+    return identify(ask_libcuda(env), machine)
+
+
+def ask_libcuda(env: Environment) -> list[dict[str, Any]]:
+    return list(_ask.in_child("_nvidia.probe_cuda.devices", "NVIDIA's driver (libcuda)", env))
+
+
+def identify(rows: list[dict[str, Any]], machine: list[Card]) -> list[Device]:
+    """NVML's device for each that libcuda has described."""
+    known = _by_libcuda_uuid(machine)
+    return [known.get(row["uuid"]) or _from_libcuda(n, row) for n, row in enumerate(rows)]
+
+
+def _by_libcuda_uuid(machine: list[Card]) -> dict[str, Device]:
+    """libcuda's UUIDs lack the "GPU-" or "MIG-" that NVML's begin with."""
+    return {str(device.uuid)[4:]: device for card in machine for device in card.devices}
+
+
+def _from_libcuda(index: int, row: dict[str, Any]) -> Device:
+    return Device("cuda", index, **{**row, "uuid": f"GPU-{row['uuid']}"})
+
+
+def _numbers_are_safe(machine: list[Card], env: Environment) -> bool:
+    """Whether CUDA, when it is told to use PCI order, numbers the cards as NVML does."""
+    addresses = [card.device.pci or "" for card in machine]
+    has_mps = "CUDA_MPS_PIPE_DIRECTORY" in env or os.path.exists("/tmp/nvidia-mps/control")
+    are_whole = all(c.instances is None and c.device.placement.state != "lost" for c in machine)
+    return are_whole and not has_mps and addresses == sorted(addresses)
+
+
+def _numbers_are_plain(machine: list[Card], env: Environment) -> bool:
+    """Whether CUDA numbers the cards as NVML does under `env`. By default the fastest is first."""
+    models = {(card.device.name, card.device.total_memory) for card in machine}
+    is_pci_order = len(models) <= 1 or env.get(ORDER) == "PCI_BUS_ID"
+    return is_pci_order and _numbers_are_safe(machine, env)
+
+
+def _without_mask(machine: list[Card], env: Environment) -> list[Device]:
+    by_number = _numbers_are_safe(machine, env)
+    instances = [instance for card in machine for instance in card.instances or ()]
+    # An old driver shows a process the first MIG instance, and no other device at all.
+    one_only = bool(instances) and nvml.driver_release() < SEVERAL_INSTANCES
+    found, groups_seen = [], set()
+    for card in machine:
+        if card.instances == []:
+            fault = "in MIG mode, with no instance"
+            placement = Placement(card.device.placement.card, state="lost", fault=fault)
+            found.append(relisted(card.device, card.device.index, None, placement))
+        for device in card.devices:
+            if device.placement.state == "lost":
+                found.append(device)
+                continue
+            if one_only:
+                group, is_spare = "the only device", device != instances[0]
+            else:
+                group = device.placement.group
+                is_spare = bool(group) and group in groups_seen
+            groups_seen.add(group)
+            entry = str(device.index if by_number else device.uuid)
+            state: State = "spare" if is_spare else "shown"
+            found.append(_numbered(device, device.index, device.subindex, entry, state, group))
+    return found
+
+
+def _inside_mask(machine: list[Card], env: Environment) -> list[Device]:
+    entries = env[MASK].split(",")
+    visible = _read_plain_mask(entries, machine, env)
+    if visible is None:
+        # Every other spelling is left to the driver, whose quirks are partly unknown.
+        known, uuids = _by_libcuda_uuid(machine), [row["uuid"] for row in ask_libcuda(env)]
+        if unknown := [uuid for uuid in uuids if uuid not in known]:
+            raise NoDeviceError(f"CUDA shows {unknown[0]}, but NVML does not. Check nvidia-smi -L.")
+        visible = [known[uuid] for uuid in uuids]
+    by_number = _numbers_are_safe(machine, env)
+    mask_has_uuids = entries[0].startswith(("GPU-", "MIG-"))
+    inside: list[Device] = []
+    for position, device in enumerate(visible):
+        entry = entries[position].strip() if by_number else ""
+        entry = entry if is_number(entry) and str(int(entry)) == entry else str(device.uuid)
+        index = inside[-1].index + 1 if inside else 0
+        if device.subindex is None or (mask_has_uuids and _is_named(device, entries)):
+            inside.append(_numbered(device, index, None, entry))
+        else:  # The mask names its card, whose instances share one number.
+            is_same_card = bool(inside) and inside[-1].placement.card == device.placement.card
+            inside.append(_numbered(device, index - is_same_card, device.subindex, entry))
+    return inside
+
+
+def _is_named(instance: Device, entries: list[str]) -> bool:
+    return any(
+        entry.startswith("MIG-") and str(instance.uuid).startswith(entry) for entry in entries
+    )
+
+
+def _read_plain_mask(
+    entries: list[str], machine: list[Card], env: Environment
+) -> list[Device] | None:
+    """The devices, if each entry is a whole UUID or a number that can mean only one card."""
+    by_entry = {str(card.device.uuid): card.device for card in machine if card.instances is None}
+    if not entries[0].startswith("GPU-"):
+        is_plain = _numbers_are_plain(machine, env)
+        by_entry = {str(card.device.index): card.device for card in machine if is_plain}
+        entries = [entry.strip(" ") for entry in entries]
+    if len(set(entries)) == len(entries) and all(entry in by_entry for entry in entries):
+        return [by_entry[entry] for entry in entries]
+    return None
+
+
+def _numbered(
+    device: Device,
+    index: int,
+    subindex: int | None,
+    entry: str,
+    state: State = "shown",
+    group: str = "",
+) -> Device:
+    old = device.placement
+    new = Placement(old.card, old.part, state=state, label=old.label, entry=entry, group=group)
+    return relisted(device, index, subindex, new)

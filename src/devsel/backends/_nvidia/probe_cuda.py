@@ -1,0 +1,50 @@
+"""The devices that libcuda shows, in its order. `devices` starts CUDA, so a child calls it."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_NOTHING_VISIBLE = (100, 101)  # No device; a device named twice.
+_INTEGRATED = 18
+
+
+def devices() -> list[dict[str, Any]]:
+    libcuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    status = libcuda.cuInit(0)
+    if status in _NOTHING_VISIBLE:
+        return []
+    if status:
+        raise RuntimeError(f"cuInit returned {status}. Check that nvidia-smi works.")
+    return describe(libcuda)
+
+
+def describe(libcuda: ctypes.CDLL) -> list[dict[str, Any]]:
+    """Safe in any process where the driver has already started."""
+    count = ctypes.c_int()
+    libcuda.cuDeviceGetCount(ctypes.byref(count))
+    return [_device(libcuda, ordinal) for ordinal in range(count.value)]
+
+
+def _device(libcuda: ctypes.CDLL, ordinal: int) -> dict[str, Any]:
+    device, integrated, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    uuid, name, pci = (ctypes.create_string_buffer(size) for size in (16, 256, 32))
+    libcuda.cuDeviceGet(ctypes.byref(device), ordinal)
+    # Only the newer form tells a MIG instance from its card.
+    getattr(libcuda, "cuDeviceGetUuid_v2", libcuda.cuDeviceGetUuid)(uuid, device)
+    libcuda.cuDeviceGetName(name, len(name), device)
+    libcuda.cuDeviceGetPCIBusId(pci, len(pci), device)
+    libcuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+    libcuda.cuDeviceGetAttribute(ctypes.byref(integrated), _INTEGRATED, device)
+    digits = uuid.raw.hex()
+    return {
+        "uuid": f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}",
+        "name": name.value.decode(errors="replace"),
+        "pci": pci.value.decode().lower() or None,
+        "total_memory": memory.value,
+        "integrated": bool(integrated.value),
+    }

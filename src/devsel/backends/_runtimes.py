@@ -1,0 +1,93 @@
+"""What the runtimes of this process show, given that each reads its variables only once."""
+
+from __future__ import annotations
+
+import sys
+
+from devsel import _host
+from devsel._errors import TooLateError
+from devsel.backends import _registry
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping, Sequence
+
+    from devsel._device import Device
+    from devsel._host import Environment
+    from devsel.backends._base import Backend
+
+# For each backend, the variables as of the last selection that was known to be in time for it.
+_settled: dict[str, Environment] = {}
+
+
+def settle(names: Iterable[str], env: Environment) -> None:
+    """Note that the runtimes of these backends show, or will show, what `env` says."""
+    _settled.update(dict.fromkeys(names, env))
+
+
+def visible_now(backend: Backend, env: Environment) -> list[Device]:
+    """The devices that this process's runtime shows, or will show once it starts, in its order."""
+    visible = _started_on(backend, env) if backend.started(env) else backend.would_show(env)
+    if visible is None:
+        raise TooLateError(
+            f"the variables of {backend.name} changed around the time its runtime started, so "
+            "devsel cannot tell what its numbers mean. Set them before the program starts."
+        )
+    return visible
+
+
+def why_too_late(
+    backends: Iterable[Backend],
+    chosen: Sequence[Device],
+    variables: Mapping[str, str | None],
+    env: Environment,
+) -> str | None:
+    """Why writing `variables` over `env` can no longer give this process `chosen`, if so."""
+    for backend in backends:
+        wanted = _own(backend, chosen)
+        try:
+            if backend.started(env) and (visible := _started_on(backend, env)) != wanted:
+                if visible == [] and not backend.devices(env):
+                    return (
+                        f"{backend.name.upper()} was loaded while every GPU was hidden, "
+                        "and may have started so"
+                    )
+                return f"the {backend.name} runtime has already started"
+        except Exception:  # A broken backend shows nothing, which matters only if it is wanted.
+            if wanted:
+                raise
+    # JAX reads its own variable as it is imported.
+    if "jax" in sys.modules and env.get("JAX_PLATFORMS") == "cpu" != variables["JAX_PLATFORMS"]:
+        return "JAX has already been imported for the CPU alone"
+    return None
+
+
+def still_show(chosen: Sequence[Device], moved: set[str], env: Environment) -> bool:
+    """Whether `env` shows exactly `chosen`, although the `moved` variables have changed."""
+    for name in {*_registry.accelerators(), *(device.backend for device in chosen)} - {"cpu"}:
+        wanted = [device for device in chosen if device.backend == name]
+        backend = None
+        try:
+            backend = _registry.get(name)
+            is_affected = not moved.isdisjoint(backend.variables) and backend.present(env)
+            if is_affected and backend.would_show(env) != wanted:
+                return False
+        except Exception:  # A backend that did not even load had no part in the selection.
+            if backend or wanted:
+                return False
+    return True
+
+
+def _started_on(backend: Backend, env: Environment) -> list[Device] | None:
+    """The devices of a runtime that has started, or None if they cannot be known."""
+    if (answer := backend.now_showing(env)) is not None:
+        return answer
+    # It read its variables at an unknown moment, so they count only if they have not changed.
+    before = _settled.get(backend.name) or _host.starting_environment()
+    if before is None or any(before.get(name) != env.get(name) for name in backend.variables):
+        return None
+    return backend.would_show(env)
+
+
+def _own(backend: Backend, chosen: Sequence[Device]) -> list[Device]:
+    return [device for device in chosen if device.backend == backend.name]
