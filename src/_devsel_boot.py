@@ -20,11 +20,11 @@ def start() -> None:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        from devsel._process import startup
+        from devsel._process import from_hook
 
         if selector is not None:
             os.environ["DEVSEL"] = selector
-        startup.from_hook()
+        from_hook()
     except BaseException as error:
         # `site` would print an exception and then run the script anyway, on any device.
         os._exit(_report(error))

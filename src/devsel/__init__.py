@@ -3,7 +3,7 @@
 PYTEST_DONT_REWRITE, since the start-up hook imports this before pytest could.
 """
 
-from devsel._api import claim, current, devices, resolve, use
+from devsel import _process
 from devsel._device import Device, Load, Placement, Process
 from devsel._errors import (
     BusyError,
@@ -13,8 +13,6 @@ from devsel._errors import (
     TooLateError,
     WorkerError,
 )
-from devsel._process import startup as _startup
-from devsel._selection import Selection
 from devsel.backends import Backend, register_backend
 
 __version__ = "0.1.0"
@@ -43,19 +41,25 @@ __all__ = [
 # `typing` costs as much as starting Python, so no module on the way to a selection imports it.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from devsel._api import claim, current, devices, resolve, use
+    from devsel._selection import Selection
     from devsel._workers.pool import DevicePoolExecutor
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "DevicePoolExecutor":
+        """The names above are imported on first use, since DEVSEL needs none of them."""
+        if name not in __all__:
             raise AttributeError(f"module 'devsel' has no attribute {name!r}")
-        from devsel._workers.pool import DevicePoolExecutor
-
-        return DevicePoolExecutor
+        if name == "DevicePoolExecutor":
+            from devsel._workers import pool as home
+        else:
+            from devsel import _api as home
+        globals()[name] = getattr(home, name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
 
 
 # Last, because an outside backend that DEVSEL names imports the names above.
-_startup.on_import()
+_process.on_import()

@@ -1,15 +1,19 @@
-"""The public functions. They import their machinery late, so that `import devsel` stays cheap."""
+"""The public functions."""
 
 from __future__ import annotations
 
 import _thread
 import sys
 
-from devsel import _host
+from devsel import _host, _resolver
 from devsel._device import shown
 from devsel._errors import NoDeviceError
 from devsel._host.settings import Settings
-from devsel._selection import Selection
+from devsel._process import keep, report
+from devsel._process.apply import context_for_others
+from devsel._process.use import use_in_this_process
+from devsel._resolver.request import Request
+from devsel._selection import Selection, plan_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +22,10 @@ if TYPE_CHECKING:
     from devsel._claims.claim import Claim
     from devsel._device import Device
     from devsel._host.settings import Layer
+    from devsel._plan import Plan
     from devsel._resolver.request import Purpose
+
+_last_in_force: Selection | None = None
 
 
 def use(
@@ -42,18 +49,15 @@ def use(
     bind_cpus: run on the CPUs near the device.
     respawn: False never restarts; True does so in spite of threads, children and stdin.
     """
-    from devsel._process.use import use
-
     env = _host.environment()
     settings = Settings(env, wait=wait, layer=layer, bind_cpus=bind_cpus, respawn=respawn)
-    return use(selector, default, settings, hide=hide)
+    return _in_force(use_in_this_process(selector, default, settings, hide=hide))
 
 
 def current() -> Selection | None:
     """The selection in force, made by `use`, DEVSEL or a parent. None if there is none."""
-    from devsel._process.keep import current
-
-    return current()
+    plan = keep.current()
+    return _in_force(plan) if plan else None
 
 
 def devices(selector: object = None) -> list[Device]:
@@ -61,18 +65,13 @@ def devices(selector: object = None) -> list[Device]:
 
     A backend without devices gives an empty list, and one whose driver is broken a warning too.
     """
-    from devsel._process import report
-    from devsel._process.apply import context_for_others
-    from devsel._resolver import find_devices
-    from devsel._resolver.request import Request
-
     context = context_for_others()
     settings = Settings(context.current_env)
     if selector is None:
         found = shown(context.inventory.everything())
     else:
         try:
-            return find_devices(Request(selector, "look", settings), context)
+            return _resolver.find_devices(Request(selector, "look", settings), context)
         except NoDeviceError:
             found = []
     report.warn(context.inventory.problems.values())
@@ -88,6 +87,15 @@ def resolve(selector: object, *, layer: Layer | None = None) -> Selection:
 def claim(selector: object, *, wait: float | None = None, layer: Layer | None = None) -> _Claiming:
     """Claim devices for a `with` block, which gets their Selection. This process is untouched."""
     return _Claiming(selector, wait, layer)
+
+
+def _in_force(plan: Plan) -> Selection:
+    """The same object for as long as the plan is the same, so that `use() is current()`."""
+    global _last_in_force
+    selection = _last_in_force
+    if selection is None or plan_of(selection) is not plan:
+        selection = _last_in_force = Selection(plan)
+    return selection
 
 
 class _Block:
@@ -132,11 +140,6 @@ def _select(
     selector: object, purpose: Purpose, settings: Settings
 ) -> tuple[Selection, Claim | None]:
     """Resolve and report a request that leaves this process as it is."""
-    from devsel import _resolver
-    from devsel._process import report
-    from devsel._process.apply import context_for_others
-    from devsel._resolver.request import Request
-
     context = context_for_others()
     with _resolver.resolve(Request(selector, purpose, settings), context) as outcome:
         report.warn(outcome.warnings)

@@ -6,7 +6,6 @@ import os
 import time
 
 from devsel._claims.directory import UnusableError, is_named, try_lock
-from devsel._host import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -126,6 +125,8 @@ class Queue:
 
     def _is_stopped(self, name: str) -> bool:
         """A stopped waiter in another container cannot be seen, and counts until it is silent."""
+        from devsel._host import processes
+
         fields = name.split("-")
         is_in_this_namespace = len(fields) == 6 and fields[3] == self._earlier_namespace
         return is_in_this_namespace and processes.is_stopped(fields[4])

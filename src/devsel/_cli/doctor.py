@@ -11,16 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypedDict
 
 import devsel
+from devsel import _process
 from devsel._claims import open_ledger
 from devsel._device import Device, shown
 from devsel._errors import DevselError
 from devsel._frameworks import torch_vendor
 from devsel._host import changed
 from devsel._host.settings import OPTIONS, Settings, variable_of
-from devsel._process import startup
 from devsel._resolver import find_devices
-from devsel._resolver.context import Context
-from devsel._resolver.request import Request
+from devsel._resolver.request import Context, Request
 from devsel._resolver.variables import involved, variable_names
 from devsel._text import counted, is_blank, printable, quoted
 from devsel.backends import _registry
@@ -96,12 +95,14 @@ def _examine(given_env: dict[str, str]) -> Report:
     ]
     relevant = variable_names(involved([], inventory), inventory)
     relevant += [name for name in given_env if name.startswith("DEVSEL_")]
-    exported = {} if startup.set_aside is None else {"DEVSEL": startup.set_aside}
+    environment = {name: given_env[name] for name in relevant if name in given_env}
+    if _process.selector_set_aside is not None:
+        environment["DEVSEL"] = _process.selector_set_aside
     return {
         "version": devsel.__version__,
         "python": f"{platform.python_version()} ({sys.executable})",
         "platform": platform.platform(),
-        "environment": {name: given_env[name] for name in relevant if name in given_env} | exported,
+        "environment": environment,
         "devices": proofs,
         "notes": list(_notes(devices, context)),
         "findings": [{"problem": problem, "fix": fix} for problem, fix in dict.fromkeys(findings)],
@@ -162,7 +163,7 @@ def _unmeasurable(devices: list[Device], inventory: Inventory) -> Iterator[Findi
 
 
 def _exported_selector(context: Context) -> Iterator[Finding]:
-    if is_blank(text := startup.set_aside or ""):
+    if is_blank(text := _process.selector_set_aside or ""):
         return
     try:
         find_devices(Request(text, "look", Settings(context.current_env)), context)

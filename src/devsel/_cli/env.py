@@ -7,8 +7,9 @@ import shlex
 import sys
 from typing import TYPE_CHECKING
 
+from devsel import _process
 from devsel._errors import SelectorError
-from devsel._process import report, startup
+from devsel._process import report
 from devsel._process.apply import context_for_others
 from devsel._resolver import resolve
 from devsel._resolver.request import Request
@@ -40,7 +41,7 @@ def _caveats(outcome: Outcome, shell: str | None) -> Iterator[str]:
     changes, terms = outcome.plan.changes, [verdict.match.term for verdict in outcome.met.verdicts]
     if any(term.claims for term in terms):
         yield "nothing stays claimed, so another job may pick the same; `devsel run` holds a claim"
-    if not is_blank(startup.set_aside or "") and "DEVSEL" not in changes:
+    if not is_blank(_process.selector_set_aside or "") and "DEVSEL" not in changes:
         yield "DEVSEL is exported, and Python programs will apply it inside this selection"
     removed = [name for name, value in changes.items() if value is None]
     if shell == "dotenv" and removed:

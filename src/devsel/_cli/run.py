@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
+from devsel._host import changed
 from devsel._process import report
 from devsel._process.apply import context_for_others
 from devsel._resolver import resolve
 from devsel._resolver.request import Request
-from devsel._selection import Selection
 from devsel._text import quoted, say
 
 TYPE_CHECKING = False
@@ -28,7 +28,7 @@ def run(selector: str, command: list[str], settings: Settings) -> int:
         if outcome.claim:
             outcome.claim.survive_exec()
         try:
-            return _become(command, Selection(outcome.plan).environ())
+            return _become(command, changed(os.environ, outcome.plan.environment()))
         except (OSError, ValueError) as error:
             return cannot_run(command, error)
 

@@ -17,7 +17,7 @@ from devsel._resolver.request import Request
 from devsel.backends import _registry
 
 if TYPE_CHECKING:
-    from devsel._resolver.context import Context
+    from devsel._resolver.request import Context
 
 
 @dataclass

@@ -53,11 +53,19 @@ def is_writable(name: object, value: object) -> bool:
 
 def read(path: str) -> str:
     """The file's text, or "" if it cannot be read."""
+    return os.fsdecode(read_bytes(path)).strip()
+
+
+def read_bytes(path: str) -> bytes:
+    """Dozens of small files are read at start-up, and `open` takes twice as long over each."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return os.fsdecode(file.read()).strip()
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 1 << 16), b""))
+        finally:
+            os.close(descriptor)
     except OSError:
-        return ""
+        return b""
 
 
 def read_number(path: str) -> int | None:
@@ -78,11 +86,8 @@ def numbered_entries(directory: str) -> list[int]:
 
 def starting_environment() -> dict[str, str] | None:
     """The environment that this process was given. None if unknown: setproctitle wipes it."""
-    try:
-        with open("/proc/self/environ", "rb") as file:
-            pairs = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")[:-1]]
-    except OSError:
-        return None
+    variables = read_bytes("/proc/self/environ").split(b"\0")[:-1]
+    pairs = [os.fsdecode(variable).partition("=") for variable in variables]
     intact = pairs and all(name and equals for name, equals, _ in pairs)
     return {name: value for name, _, value in pairs} if intact else None
 
@@ -121,9 +126,5 @@ def has_library(env: Environment, *names: str) -> bool:
         ]
     if any(os.access(os.path.join(folder, name), os.F_OK) for folder in folders for name in names):
         return True
-    try:
-        with open("/etc/ld.so.cache", "rb", buffering=0) as file:
-            cache = file.read()
-    except OSError:
-        return False
+    cache = read_bytes("/etc/ld.so.cache")
     return any(f"{name}\0".encode() in cache for name in names)

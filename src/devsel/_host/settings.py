@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from devsel._errors import SelectorError
+from devsel._errors import NoDeviceError, SelectorError
 from devsel._text import quoted
 
 TYPE_CHECKING = False
@@ -50,6 +50,14 @@ def probe_timeout(env: Environment) -> float:
     if not seconds:
         raise SelectorError(f"{name} is {quoted(text)}. Give a number of seconds above 0.")
     return min(seconds, 86_400)
+
+
+def no_answer(driver: str, env: Environment) -> NoDeviceError:
+    """The error for a driver that has used up those seconds."""
+    return NoDeviceError(
+        f"{driver} did not answer within {probe_timeout(env):g} s. "
+        "Check the driver, or allow it longer with DEVSEL_PROBE_TIMEOUT."
+    )
 
 
 def _look_up(option: Option, argument: object, env: Environment) -> tuple[str, str]:

@@ -1,13 +1,90 @@
 """This process: the selection that it is under, and changing that.
 
-startup    what the start-up hook and `import devsel` do
-use        devsel.use(), which is `decide` and then `apply` or `keep`
-decide     whether a request repeats the one in force (pure)
-apply      resolve a request, and commit its plan or restart for it
-keep       go on under the plan in force; devsel.current()
-state      what is remembered between calls, and `commit`, the only writer of os.environ
-restart    executing the process again; `hazards` may forbid it, and `beginning` says from where
-calls      answering the use() calls that a multiprocessing worker imports again
-children   warnings about other processes that a selection does not reach
-report     warnings, and the line that says what was selected
+This file applies DEVSEL before the program runs, from the start-up hook or at `import devsel`.
+
+    use        devsel.use(), which is `decide` and then `apply` or `keep`
+    decide     whether a request repeats the one in force (pure)
+    apply      resolve a request, and commit its plan or restart for it
+    keep       go on under the plan in force; devsel.current()
+    state      what is remembered between calls, and `commit`, the only writer of os.environ
+    restart    executing the process again; `hazards` may forbid it, and `beginning` says from where
+    calls      answering the use() calls that a multiprocessing worker imports again
+    children   warnings about other processes that a selection does not reach
+    report     warnings, and the line that says what was selected
 """
+
+from __future__ import annotations
+
+import os
+import sys
+
+from devsel import _host
+from devsel._process import beginning  # noqa: F401 (It must see the process before the program runs.)
+
+#: The DEVSEL that devsel's own command found, and removed. It must work in order to mend a bad one.
+selector_set_aside: str | None = None
+
+
+def on_import() -> None:
+    """The hook hides DEVSEL from this, and calls `from_hook` once devsel is whole."""
+    if "_DEVSEL_RESPAWN" in os.environ:
+        from devsel._process.restart import resume
+
+        resume()
+    if os.environ.get("DEVSEL"):
+        _start()
+
+
+def from_hook() -> None:
+    """The hook runs part-way through `site`, and torch or pynvml may lie in a later folder."""
+    later = _folders_still_to_come()
+    sys.path += later
+    try:
+        _start()
+    finally:
+        for folder in later:
+            sys.path.remove(folder)
+
+
+def _start() -> None:
+    global selector_set_aside
+    from devsel._process import report
+    from devsel._process.state import commit, snapshot
+
+    state, env = snapshot()
+    if _is_own_command():
+        selector_set_aside = env.get("DEVSEL")
+        commit(state, {"DEVSEL": None})
+        return
+    if "TORCHELASTIC_RUN_ID" in env:
+        from devsel._process.children import virtual_ranks_unheeded
+
+        report.warn(virtual_ranks_unheeded(env))
+    if state.pending_selector(env):
+        from devsel._host.settings import Settings
+        from devsel._process.apply import apply_variable
+
+        apply_variable(state, env, Settings(env))
+    else:
+        from devsel._process.keep import current
+
+        current()  # In a rank, this warns if the launcher has selected too few devices for all.
+
+
+def _is_own_command() -> bool:
+    """Whether this is `devsel` or `python -m devsel`. While Python starts, argv[0] is "-m"."""
+    if sys.argv[:1] == ["-m"]:
+        module = sys.orig_argv[-len(sys.argv)]
+        return (module.partition("m")[2] if module.startswith("-") else module) == "devsel"
+    return bool(sys.argv) and os.path.basename(sys.argv[0]) in ("devsel", "devsel.exe")
+
+
+def _folders_still_to_come() -> list[str]:
+    import site
+
+    venv = _host.read(os.path.join(sys.prefix, "pyvenv.cfg")).lower().replace(" ", "")
+    if "include-system-site-packages=false" in venv:
+        return []
+    user = [] if sys.flags.no_user_site else [site.getusersitepackages()]
+    folders = [*user, *site.getsitepackages([sys.base_prefix])]
+    return [folder for folder in folders if folder not in sys.path]

@@ -8,10 +8,8 @@ from devsel._host import notes
 from devsel._process import report
 from devsel._process.state import commit, snapshot
 from devsel._resolver import resolve
-from devsel._resolver.context import Context
-from devsel._resolver.request import Request
+from devsel._resolver.request import Context, Request
 from devsel._resolver.variables import involved
-from devsel._selection import Selection
 from devsel._text import listed, quoted
 from devsel.backends import _registry, _runtimes
 
@@ -26,16 +24,16 @@ if TYPE_CHECKING:
     from devsel._process.state import State
 
 
-def apply(request: Request, state: State, context: Context, call: Call | None) -> Selection:
+def apply(request: Request, state: State, context: Context, call: Call | None) -> Plan:
     """`call` is the use() that makes the request, or None if DEVSEL makes it."""
     env, settings = context.current_env, request.settings
     with resolve(request, context) as outcome:
-        plan, selection = outcome.plan, Selection(outcome.plan)
+        plan = outcome.plan
         variables = _variables_to_write(plan, context)
         if call is None and state.phase != "chosen":
-            after = state.allocated(selection, outcome.claim, variables)
+            after = state.allocated(plan, outcome.claim, variables)
         else:
-            after = state.chosen(selection, outcome.claim, variables, env)
+            after = state.chosen(plan, outcome.claim, variables, env)
         report.warn([*outcome.warnings, *_warnings(plan, state, context)])
         if outcome.claim:
             outcome.claim.survive_exec()
@@ -52,14 +50,12 @@ def apply(request: Request, state: State, context: Context, call: Call | None) -
         backends = involved(plan.devices, context.inventory) if plan.hides or plan.changes else []
         commit(after, variables, binding=binding, in_time_for=backends)
         outcome.keep_claim()
-    return selection
+    return plan
 
 
-def apply_pending(settings: Settings) -> None:
-    """Apply DEVSEL, if this process has still to do so."""
-    state, env = snapshot()
-    if (text := state.pending_selector(env)) is None:
-        return
+def apply_variable(state: State, env: Environment, settings: Settings) -> None:
+    """Apply the selector in DEVSEL."""
+    text = env["DEVSEL"]
     context, request = context_of(state, env), Request(text, "use", settings)
     in_force = state.plan_in_force(env) if state.has_restarted else None
     if in_force and in_force.owner.request_key == request.key:

@@ -15,7 +15,7 @@ from devsel._host.notes import DamagedError, checked, optional
 from devsel._process import report
 from devsel._resolver import resolve
 from devsel._resolver.request import Request, key_of
-from devsel._selection import Selection
+from devsel._text import listed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from devsel._host.settings import Settings
     from devsel._plan import Plan
     from devsel._process.state import State
-    from devsel._resolver.context import Context
+    from devsel._resolver.request import Context
 
     # A call is known by its file and line. Calls with hide=False may each have another device, so
     # they are also known by a checksum of the request, and the identities that they gave are noted.
@@ -54,28 +54,29 @@ class Call:
         return bool(is_importing_main) and any(self._site == site for site, _ in self._ancestors)
 
     def answer_as_in_parent(
-        self, in_force: Selection | None, settings: Settings, context: Context
-    ) -> Selection:
+        self, in_force: Plan | None, settings: Settings, context: Context
+    ) -> Plan:
         """The devices that this call gave the parent without hiding, or else those in force.
 
         If the parent has given this worker another mask since, the answer is what that shows.
         """
 
-        def unhidden(value: object) -> Selection:
-            return Selection(resolve(Request(value, "look", settings, hide=False), context).plan)
+        def unhidden(value: object) -> Plan:
+            return resolve(Request(value, "look", settings, hide=False), context).plan
 
         noted = [] if self._hide else self._ancestors.get(self._key, [])
         devices = [Device(backend, 0, placement=Placement(key)) for backend, key in noted]
-        if devices and not (in_force and in_force.devices == devices):
+        if devices and not (in_force and list(in_force.devices) == devices):
             try:
                 return unhidden(devices)
             except NoDeviceError:  # A later call of the parent's has hidden them.
                 pass
-        selection = in_force or unhidden("gpu|cpu")
-        if not self._hide and selection.devices != devices:
-            fault = f"this worker cannot repeat its parent's use(hide=False), and gets {selection}."
-            report.warn([f"{fault} Choose inside the worker's function instead."])
-        return selection
+        plan = in_force or unhidden("gpu|cpu")
+        if not self._hide and list(plan.devices) != devices:
+            fault = "this worker cannot repeat its parent's use(hide=False)"
+            fix = "Choose inside the worker's function instead."
+            report.warn([f"{fault}, and gets {listed(plan.devices)}. {fix}"])
+        return plan
 
     def note(self, plan: Plan, state: State, variables: Changes) -> tuple[State, Changes]:
         """The state and the variables to commit, with this call and its result added to them."""

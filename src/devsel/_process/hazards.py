@@ -7,6 +7,7 @@ import os
 import sys
 import types
 
+from devsel import backends
 from devsel._host import processes
 from devsel._process import beginning
 
@@ -77,11 +78,9 @@ def _certain() -> Iterator[Hazard]:
 
 def _possible() -> Iterator[Hazard]:
     """The hazards that a caller may know to be harmless."""
-    from devsel.backends import _ask
-
-    # devsel's own threads do not count. One may still be leaving a driver, or be stuck in it.
-    threads = [stack[-1].f_globals.get("__name__") for stack in _stacks()]
-    if len(threads) - threads.count(_ask.__name__) > 1:
+    # A backend's own threads do not count. One may still be leaving a driver, or be stuck in it.
+    started_by = (stack[-1].f_globals.get("__name__", "") for stack in _stacks())
+    if sum(not module.startswith(f"{backends.__name__}.") for module in started_by) > 1:
         yield "a restart would end its other threads", _WAIVE
     if _has_children():
         yield "a restart would start its child processes twice", _WAIVE

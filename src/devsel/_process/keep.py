@@ -15,30 +15,27 @@ if TYPE_CHECKING:
     from devsel._plan import Plan
     from devsel._process.calls import Call
     from devsel._process.state import State
-    from devsel._selection import Selection
 
 
-def current() -> Selection | None:
+def current() -> Plan | None:
     state, env = snapshot()
     if (found := state.plan_in_force(env)) is None:
         return None
     plan, variables = _take_seat(found, env)
     binding = report.binding(plan, Settings(env)) if plan is not found else None
-    selection = state.selection_of(plan)
     with no_commits():
-        if selection is not state.selection and snapshot()[0] is state:  # Else a use() came first.
-            commit(state.noting(selection=selection), variables, binding=binding)
-    return selection
+        if plan is not state.plan and snapshot()[0] is state:  # Else a use() came first.
+            commit(state.noting(plan=plan), variables, binding=binding)
+    return plan
 
 
-def keep(found: Plan, settings: Settings, state: State, env: Environment, call: Call) -> Selection:
+def keep(found: Plan, settings: Settings, state: State, env: Environment, call: Call) -> Plan:
     """End a use() that has no devices to change."""
     plan, variables = _take_seat(found, env)
     binding = report.binding(plan, settings)
-    selection = state.selection_of(plan)
-    after, variables = call.note(plan, state.noting(selection=selection), variables)
+    after, variables = call.note(plan, state.noting(plan=plan), variables)
     commit(after, variables, binding=binding)
-    return selection
+    return plan
 
 
 def begin_worker(variables: Changes, *, bind_cpus: bool = False) -> None:

@@ -8,7 +8,6 @@ import sys
 
 from devsel import _host
 from devsel._plan import inherited_plan
-from devsel._selection import Selection, plan_of
 from devsel._text import is_blank
 from devsel.backends import _runtimes
 
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
 class State:
     """A state never changes. Each step makes a new one, and `commit` puts it in force.
 
-    selection:       the last one that was applied or found here. It may no longer hold.
+    plan:            the last one that was applied or found here. It may no longer hold.
     baseline:        the variables as they were before the first use() wrote to them.
     use_claim:       the claim of the last use(), which the next use() replaces.
     lifelong_claims: the claims on the allocation, which end with the process.
@@ -45,7 +44,7 @@ class State:
         self,
         phase: Phase = "fresh",
         *,
-        selection: Selection | None = None,
+        plan: Plan | None = None,
         baseline: Mapping[str, str | None] | None = None,
         use_claim: Claim | None = None,
         lifelong_claims: Sequence[Claim] = (),
@@ -54,17 +53,13 @@ class State:
         has_restarted: bool = False,
     ) -> None:
         self.phase: Final = phase
-        self.selection: Final = selection
+        self.plan: Final = plan
         self.baseline: Final = baseline or {}
         self.use_claim: Final = use_claim
         self.lifelong_claims: Final = lifelong_claims
         self.passed_on: Final = passed_on
         self.calls: Final = calls or {}
         self.has_restarted: Final = has_restarted
-
-    @property
-    def plan(self) -> Plan | None:
-        return plan_of(self.selection) if self.selection else None
 
     def holds_a_claim(self) -> bool:
         return any(claim and claim.is_held() for claim in (self.use_claim, *self.lifelong_claims))
@@ -78,11 +73,11 @@ class State:
         text = env.get("DEVSEL", "")
         return None if is_blank(text) or text == self.passed_on else text
 
-    def allocated(self, selection: Selection, claim: Claim | None, variables: Changes) -> State:
+    def allocated(self, plan: Plan, claim: Claim | None, variables: Changes) -> State:
         """The state once DEVSEL has written `variables`."""
         return State(
             "allocated",
-            selection=selection,
+            plan=plan,
             lifelong_claims=[*self.lifelong_claims, *([claim] if claim else [])],
             passed_on=variables["DEVSEL"],
             calls=self.calls,
@@ -90,13 +85,13 @@ class State:
         )
 
     def chosen(
-        self, selection: Selection, claim: Claim | None, variables: Changes, env: Environment
+        self, plan: Plan, claim: Claim | None, variables: Changes, env: Environment
     ) -> State:
         """The state once use() has written `variables` over `env`."""
         overwritten = {name: env.get(name) for name in variables if name != "DEVSEL"}
         return State(
             "chosen",
-            selection=selection,
+            plan=plan,
             baseline={**overwritten, **self.baseline},
             use_claim=claim,
             lifelong_claims=self.lifelong_claims,
@@ -108,14 +103,14 @@ class State:
     def noting(
         self,
         *,
-        selection: Selection | None = None,
+        plan: Plan | None = None,
         lifelong_claim: Claim | None = None,
         calls: Calls | None = None,
     ) -> State:
         """The same phase, with whichever of these is given."""
         return State(
             self.phase,
-            selection=selection or self.selection,
+            plan=plan or self.plan,
             baseline=self.baseline,
             use_claim=self.use_claim,
             lifelong_claims=[*self.lifelong_claims, *([lifelong_claim] if lifelong_claim else [])],
@@ -123,10 +118,6 @@ class State:
             calls=calls or self.calls,
             has_restarted=self.has_restarted,
         )
-
-    def selection_of(self, plan: Plan) -> Selection:
-        """The same object for as long as the plan is the same, so that `use() is current()`."""
-        return self.selection if self.selection and self.plan is plan else Selection(plan)
 
 
 class _Process:
@@ -189,9 +180,7 @@ def no_commits() -> AbstractContextManager[object]:
 def _begin_forked_child() -> None:
     """A child keeps no claim, and its parent's selection becomes its allocation."""
     global _process
-    _process = _Process(
-        State(selection=_process.state.selection, passed_on=_process.state.passed_on)
-    )
+    _process = _Process(State(plan=_process.state.plan, passed_on=_process.state.passed_on))
 
 
 if sys.platform != "win32":

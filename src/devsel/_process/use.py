@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from devsel._errors import DevselError
-from devsel._process.apply import apply, apply_pending, context_of
+from devsel._process.apply import apply, apply_variable, context_of
 from devsel._process.calls import Call
 from devsel._process.decide import Apply, Keep, decide, repeats_an_unclaimed_free
 from devsel._process.keep import current, keep
@@ -15,14 +15,15 @@ if TYPE_CHECKING:
     from devsel._claims.claim import Claim
     from devsel._host.settings import Settings
     from devsel._plan import Plan
-    from devsel._resolver.context import Context
-    from devsel._selection import Selection
+    from devsel._resolver.request import Context
 
 
-def use(value: object, default: object, settings: Settings, *, hide: bool) -> Selection:
+def use_in_this_process(value: object, default: object, settings: Settings, *, hide: bool) -> Plan:
     with one_selection_at_a_time():
-        apply_pending(settings)  # A DEVSEL that the program has set since it imported devsel.
         state, env = snapshot()
+        if state.pending_selector(env):  # The program has set DEVSEL since it imported devsel.
+            apply_variable(state, env, settings)
+            state, env = snapshot()
         context = context_of(state, env)
 
         call = Call(value, env, hide=hide)

@@ -28,8 +28,7 @@ if TYPE_CHECKING:
     from devsel._host.ranks import Rank
     from devsel._plan import Plan
     from devsel._resolver.attempt import Failure, Take
-    from devsel._resolver.context import Context
-    from devsel._resolver.request import Request
+    from devsel._resolver.request import Context, Request
     from devsel._selector.terms import Selector
 
 
@@ -123,15 +122,22 @@ def _pick_and_wait(
     selector: Selector, explicit: Selector, request: Request, context: Context
 ) -> tuple[Met | None, list[Failure]]:
     from devsel._resolver.acquire import Picker
-    from devsel._resolver.waiting import Wait
 
-    with Picker(request, context) as picker, Wait(selector, request, context) as wait:
-        while True:
-            met, failures = _attempt_each(explicit, picker.take, request, context)
-            busy = [result for _, result in failures if isinstance(result, Busy)]
-            if met or not busy:
-                return met, failures
-            wait.for_a_change(busy, picker.ledger)
+    with Picker(request, context) as picker:
+        met, failures = _attempt_each(explicit, picker.take, request, context)
+        if met or not _busy_among(failures):
+            return met, failures
+        from devsel._resolver.waiting import Wait
+
+        with Wait(selector, request, context) as wait:
+            while not met and (busy := _busy_among(failures)):
+                wait.for_a_change(busy, picker.ledger)
+                met, failures = _attempt_each(explicit, picker.take, request, context)
+        return met, failures
+
+
+def _busy_among(failures: list[Failure]) -> list[Busy]:
+    return [result for _, result in failures if isinstance(result, Busy)]
 
 
 def _attempt_each(

@@ -16,8 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from devsel._claims.ledger import Ledger
     from devsel._device import Obstacle
-    from devsel._resolver.context import Context
-    from devsel._resolver.request import Request
+    from devsel._resolver.request import Context, Request
     from devsel._selector.match import Match, Verdict
 
 

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from devsel._claims.claim import Claim
     from devsel._device import Device, Obstacle
     from devsel._host.ranks import Rank
-    from devsel._resolver.context import Context
-    from devsel._resolver.request import Request
+    from devsel._resolver.request import Context, Request
     from devsel._selector.match import Match, Verdict
     from devsel._selector.terms import Choice
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from devsel._host.ranks import Rank
     from devsel._resolver.attempt import Met
-    from devsel._resolver.context import Context
+    from devsel._resolver.request import Context
     from devsel._selector.match import Verdict
 
 

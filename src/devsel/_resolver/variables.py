@@ -18,9 +18,8 @@ if TYPE_CHECKING:
     from devsel._host.settings import Layer
     from devsel._plan import Hiding
     from devsel._resolver.attempt import Met
-    from devsel._resolver.context import Context
     from devsel._resolver.inventory import Inventory
-    from devsel._resolver.request import Request
+    from devsel._resolver.request import Context, Request
     from devsel._selector.terms import Selector
     from devsel.backends import Backend
 

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from devsel._claims.ledger import Ledger
     from devsel._device import Device
     from devsel._resolver.attempt import Busy
-    from devsel._resolver.context import Context
-    from devsel._resolver.request import Request
+    from devsel._resolver.request import Context, Request
     from devsel._selector.terms import Selector
 
 _REMEASURE = 0.5  # Seconds between looks at the load. Claims are cheaper, and watched more closely.
@@ -32,7 +31,7 @@ class Wait:
         self._patience = 0 if request.purpose == "look" else request.settings.wait
         # Unless this request replaces it, the claim of use() outlasts any wait.
         self._lasting_claim = None if request.purpose == "use" else context.own_claim
-        self._began: float | None = None
+        self._began = time.monotonic()
         self._is_live = os.isatty(2) and context.numbering_env.get("TERM") != "dumb"
         self._second_drawn: int | None = None
 
@@ -45,7 +44,6 @@ class Wait:
 
     def for_a_change(self, busy: list[Busy], ledger: Ledger | None) -> None:
         """Return when another attempt is worth making. Raise `BusyError` if none will be."""
-        self._began = self._began or time.monotonic()
         candidates = [d for each in busy for match in each.free_terms for d in match.candidates]
         own = {d for d in candidates if self._lasting_claim and self._lasting_claim.overlaps(d)}
         if not _could_any_be_met(busy, own):
@@ -82,7 +80,7 @@ class Wait:
             ever_blocked |= blocked
 
     def _seconds_waited(self) -> float:
-        return time.monotonic() - self._began if self._began else 0
+        return time.monotonic() - self._began
 
     def _seconds_left(self) -> float:
         return self._patience - self._seconds_waited()

@@ -1,25 +1,21 @@
-"""Asking a driver a question, when it may hang, crash or stay started afterwards."""
+"""Asking a driver from a child process, since it may hang, crash or stay started afterwards."""
 
 from __future__ import annotations
 
-import _thread
 import marshal
 import os
 import sys
 import time
 
 from devsel._errors import NoDeviceError
-from devsel._host.settings import probe_timeout
+from devsel._host.settings import no_answer, probe_timeout
 from devsel._text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, TypeVar
+    from typing import Any
 
     from devsel._host import Environment
-
-    T = TypeVar("T")
 
 #: Given this argument, a frozen program runs PROBE_RUNNER. See `integrations/_pyinstaller`.
 PROBE_FLAG = "--devsel-probe"
@@ -58,7 +54,7 @@ def in_child(probe: str, driver: str, env: Environment) -> Any:
     try:
         output, status = _run(command, env, probe_timeout(env))
     except TimeoutError:
-        raise _no_answer(driver, env) from None
+        raise no_answer(driver, env) from None
     except OSError as error:
         raise NoDeviceError(f"cannot start a process to ask {driver}: {error}") from None
     try:
@@ -71,32 +67,6 @@ def in_child(probe: str, driver: str, env: Environment) -> Any:
     return answer
 
 
-def in_time(question: Callable[[], T], driver: str, env: Environment) -> T:
-    """The result of `question`, run on a thread that is given up on if the driver hangs."""
-    answers: list[T] = []
-    errors: list[BaseException] = []
-    pending = _thread.allocate_lock()
-
-    def ask() -> None:
-        try:
-            answers.append(question())
-        except BaseException as error:
-            errors.append(error)
-        finally:
-            pending.release()
-
-    pending.acquire()
-    try:
-        _thread.start_new_thread(ask, ())
-    except RuntimeError:  # No thread can be started, as when Python is exiting.
-        return question()
-    if not pending.acquire(timeout=probe_timeout(env)):
-        raise _no_answer(driver, env)
-    if errors:
-        raise errors[0]
-    return answers[0]
-
-
 def _runner_command(driver: str) -> list[str]:
     if getattr(sys, "_devsel_runs_probes", False):
         return [sys.executable, PROBE_FLAG]
@@ -105,13 +75,6 @@ def _runner_command(driver: str) -> list[str]:
             f"asking {driver} needs a Python interpreter, and this program has none"
         )
     return [sys.executable, "-I", "-S", "-c", PROBE_RUNNER]  # -S keeps the start-up hook out.
-
-
-def _no_answer(driver: str, env: Environment) -> NoDeviceError:
-    return NoDeviceError(
-        f"{driver} did not answer within {probe_timeout(env):g} s. "
-        "Check the driver, or allow it longer with DEVSEL_PROBE_TIMEOUT."
-    )
 
 
 if sys.platform == "win32":

@@ -6,7 +6,7 @@ import os
 
 from devsel import _host
 from devsel._device import Device, Load, Placement
-from devsel.backends._base import Backend
+from devsel.backends import Backend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import os
 import sys
 
 from devsel._device import Device
-from devsel.backends._base import Backend
+from devsel.backends import Backend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

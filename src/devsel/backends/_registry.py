@@ -6,38 +6,32 @@ import os
 import sys
 
 from devsel import _host
-from devsel._errors import NoDeviceError, SelectorError
-from devsel.backends._base import Backend
+from devsel._errors import NoDeviceError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
+    from devsel.backends import Backend
+
 BUILT_IN = ("cuda", "rocm", "xpu", "opencl", "mps", "cpu")
 ALIASES = {"hip": "rocm", "level_zero": "xpu", "ext_oneapi_level_zero": "xpu"}
+RESERVED_WORDS = (*BUILT_IN, *ALIASES, "gpu", "auto", "free", "best", "rank", "all", "none")
 
 # In the order in which they are listed, and in which `gpu` tries them. OpenCL is left out, since
 # it only shows the others' hardware once more.
 _ACCELERATORS = ("cuda", "rocm", "xpu", *(["mps"] if sys.platform == "darwin" else []))
-_SELECTOR_WORDS = ("gpu", "auto", "free", "best", "rank", "all", "none")
 _GROUP = "devsel.backends"
+_LIB = os.path.dirname(getattr(os, "__file__", "/"))
+_STANDARD_LIBRARY = (_LIB, f"{_LIB}/lib-dynload")
 
 _loaded: dict[str, Backend] = {}
 # The entry points, and the state of `sys.path` in which they were found.
 _last_search: tuple[list[tuple[str, int]], dict[str, EntryPoint]] = [], {}
 
 
-def register_backend(backend: Backend | type[Backend]) -> None:
-    """Make `backend.name` a word of the selector grammar, in this process."""
-    instance = backend() if isinstance(backend, type) else backend
-    name = getattr(instance, "name", "")
-    if not isinstance(instance, Backend):
-        raise SelectorError(f"{backend!r} is no backend. Derive its class from devsel.Backend.")
-    if not (name.isascii() and name.isidentifier() and name.islower()):
-        raise SelectorError(f"{name!r} cannot name a backend. Use a lower-case word.")
-    if name in (*BUILT_IN, *ALIASES, *_SELECTOR_WORDS):
-        raise SelectorError(f"{name!r} already has a meaning in selectors. Choose another name.")
-    _loaded[name] = instance
+def add(backend: Backend) -> None:
+    _loaded[backend.name] = backend
 
 
 def get(name: str) -> Backend:
@@ -54,6 +48,8 @@ def exists(name: str) -> bool:
     if name in BUILT_IN or name in _loaded:
         return True
     if entry_point := _declared().get(name):
+        from devsel.backends import register_backend
+
         try:
             register_backend(entry_point.load())
         except Exception as error:  # A fault in somebody else's code must cost only that backend.
@@ -114,9 +110,11 @@ def _declared() -> dict[str, EntryPoint]:
 
 
 def _path_folders() -> list[tuple[str, int]]:
-    """Each entry of `sys.path` that exists, with a time stamp that an install would change."""
+    """The entries of `sys.path` that may hold packages, each with a time that an install moves."""
     folders = []
     for entry in sys.path:
+        if entry in _STANDARD_LIBRARY:
+            continue
         try:
             folders.append((entry or ".", os.stat(entry or ".").st_mtime_ns))
         except (OSError, TypeError, ValueError):
@@ -125,18 +123,15 @@ def _path_folders() -> list[tuple[str, int]]:
 
 
 def _may_declare(folder: str) -> bool:
+    """Whether any package in the folder mentions devsel's group among its entry points."""
     try:
-        names = os.listdir(folder)
+        packages = [name for name in os.listdir(folder) if name.endswith(("-info", "EGG-INFO"))]
     except OSError as error:
         return isinstance(error, NotADirectoryError)  # A zip file is left to `importlib.metadata`.
-    packages = (name for name in names if name.endswith(("-info", "EGG-INFO")))
-    return any(_mentions_group(f"{folder}/{name}/entry_points.txt") for name in packages)
-
-
-def _mentions_group(path: str) -> bool:
-    if not os.access(path, os.R_OK):  # Most packages have no such file, and raising is slow.
-        return False
-    return f"[{_GROUP}]" in _host.read(path)
+    files = [f"{folder}/{name}/entry_points.txt" for name in packages]
+    # Most packages have no such file, and asking is quicker than failing to open it.
+    texts = (_host.read_bytes(file) for file in files if os.access(file, os.F_OK))
+    return any(f"[{_GROUP}]".encode() in text for text in texts)
 
 
 def _before_fork() -> None:

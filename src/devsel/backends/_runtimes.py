@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from devsel._device import Device
     from devsel._host import Environment
-    from devsel.backends._base import Backend
+    from devsel.backends import Backend
 
 # For each backend, the variables as of the last selection that was known to be in time for it.
 _settled: dict[str, Environment] = {}

@@ -10,7 +10,7 @@ from devsel._device import Device, Load, Placement, relisted
 from devsel._errors import NoDeviceError
 from devsel._host import changed
 from devsel._text import listed, quoted
-from devsel.backends._base import Backend
+from devsel.backends import Backend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -137,10 +137,13 @@ def _cards(env: Environment) -> list[Device]:
 
 def _visible(env: Environment) -> list[Device]:
     """What HIP shows. A device's entry is its number for ROCr, a slash, and its number for HIP."""
-    from devsel.backends._amd.filters import through_hip, through_rocr
+    lower = _cards(env)
+    upper = list(range(len(lower)))
+    if any(name in env for name in Rocm.variables):
+        from devsel.backends._amd.filters import through_hip, through_rocr
 
-    lower = through_rocr(_cards(env), None if _WINDOWS else env.get(ROCR))
-    upper = through_hip(lower, env.get(HIP, env.get(ALIAS)))
+        lower = through_rocr(lower, None if _WINDOWS else env.get(ROCR))
+        upper = through_hip(lower, env.get(HIP, env.get(ALIAS)))
     devices = []
     for index, position in enumerate(sorted(upper) if _WINDOWS else upper):
         card, where = lower[position], lower[position].placement

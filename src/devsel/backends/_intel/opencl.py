@@ -6,8 +6,7 @@ from devsel import _host
 from devsel._device import KINDS, Device, Placement
 from devsel._errors import NoDeviceError
 from devsel._host import changed
-from devsel.backends import _ask
-from devsel.backends._base import Backend
+from devsel.backends import Backend, _ask
 from devsel.backends._intel import sycl_filter
 from devsel.backends._intel.sycl_filter import ALLOWLIST, SELECTOR
 

@@ -9,7 +9,7 @@ from devsel import _host
 from devsel._errors import NoDeviceError
 from devsel._host import changed
 from devsel._text import listed, quoted
-from devsel.backends._base import Backend
+from devsel.backends import Backend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import os
 
 from devsel._device import Load, Process
 from devsel._errors import DevselError
-from devsel.backends import _ask
+from devsel.backends._nvidia.nvml import in_time
 
 try:
     import pynvml
@@ -24,17 +24,16 @@ if TYPE_CHECKING:
     from devsel._device import Device
     from devsel._host import Environment
 
-_DRIVER = "NVIDIA's driver (NVML)"
 _MOST_LINKS = 18
 _started: set[int] = set()  # By process id: a forked child must start NVML again.
 
 
 def loads(devices: Sequence[Device], env: Environment) -> list[Load]:
-    return _ask.in_time(lambda: [_load(device) for device in devices], _DRIVER, env)
+    return in_time(lambda: [_load(device) for device in devices], env)
 
 
 def links(devices: Sequence[Device], env: Environment) -> list[set[str]]:
-    return _ask.in_time(lambda: [_links(device) for device in devices], _DRIVER, env)
+    return in_time(lambda: [_links(device) for device in devices], env)
 
 
 def _handle(device: Device) -> Any:

@@ -8,7 +8,6 @@ from devsel._device import Device, Placement, relisted
 from devsel._errors import NoDeviceError
 from devsel._host import changed
 from devsel._text import is_number
-from devsel.backends import _ask
 from devsel.backends._nvidia import MASK, ORDER, SEVERAL_INSTANCES, nvml
 
 TYPE_CHECKING = False
@@ -41,6 +40,8 @@ def in_default_order(env: Environment) -> list[Device]:
 
 
 def ask_libcuda(env: Environment) -> list[dict[str, Any]]:
+    from devsel.backends import _ask
+
     return list(_ask.in_child("_nvidia.probe_cuda.devices", "NVIDIA's driver (libcuda)", env))
 
 

@@ -5,16 +5,23 @@ This runs at interpreter start-up, where nvidia-ml-py would cost three times as 
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 
 from devsel._device import Device, Placement, relisted
 from devsel._errors import NoDeviceError
-from devsel.backends import _ask, _c
+from devsel._host.settings import no_answer, probe_timeout
+from devsel.backends import _c
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
     from devsel._host import Environment
+
+    T = TypeVar("T")
 
 _NOT_SUPPORTED = 3
 _Text, _Words = _c.Char * 96, _c.Unsigned * 32
@@ -46,7 +53,7 @@ class _CallError(Exception):
 
 def cards(env: Environment) -> list[Card] | None:
     """The cards in nvidia-smi's order, or None where there is no NVML, as on older Jetsons."""
-    return _ask.in_time(_cards, "NVIDIA's driver (NVML)", env)
+    return in_time(_cards, env)
 
 
 def driver_release() -> int:
@@ -54,6 +61,32 @@ def driver_release() -> int:
     version = _Text()
     _call(_started[os.getpid()], "nvmlSystemGetDriverVersion", version, len(version))
     return int(version.value.partition(b".")[0])
+
+
+def in_time(question: Callable[[], T], env: Environment) -> T:
+    """The result of `question`, run on a thread that is given up on if NVML hangs."""
+    answers: list[T] = []
+    errors: list[BaseException] = []
+    pending = _thread.allocate_lock()
+
+    def ask() -> None:
+        try:
+            answers.append(question())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            pending.release()
+
+    pending.acquire()
+    try:
+        _thread.start_new_thread(ask, ())
+    except RuntimeError:  # No thread can be started, as when Python is exiting.
+        return question()
+    if not pending.acquire(timeout=probe_timeout(env)):
+        raise no_answer("NVIDIA's driver (NVML)", env)
+    if errors:
+        raise errors[0]
+    return answers[0]
 
 
 def _cards() -> list[Card] | None:
