@@ -1,6 +1,7 @@
 """Jobs that hold devices, or wait for them."""
 
 import glob
+import sys
 
 from rig.host import next_value
 from support import eventually
@@ -35,3 +36,14 @@ def is_free(host, selector, **options):
 def waiters(host):
     """`Path.glob` would raise if the directory went as it looked."""
     return [host.locks / name for name in sorted(glob.glob("wait-*", root_dir=host.locks))]
+
+
+def orphaning(host, prefix, child):
+    """Run a launcher that starts `child` with Popen, and ends once that has printed a line.
+
+    The child keeps the launcher's stdin, and should end when that is closed.
+    """
+    code = "import subprocess, sys; subprocess.Popen(sys.argv[1:], stdout=-1).stdout.readline()"
+    launcher = host.start(*prefix, sys.executable, "-c", code, *child, stdin=-1)
+    assert launcher.wait() == 0
+    return launcher

@@ -15,12 +15,14 @@ from pathlib import Path
 from rig import supplies, sysfs
 
 WITNESS = Path(__file__).with_name("witness")
+OUTSIDE = Path(__file__).with_name("outside")
 BIN = Path(sys.executable).parent
 PATIENCE = 180  # seconds, after which a process counts as hung
 
 # Variables of the machine that runs the tests, which must not reach the made-up one.
 _OURS = ("DEVSEL", "_DEVSEL", "CUDA_", "HIP_", "ROCR_", "ZE_", "ONEAPI_", "SYCL_", "JAX_", "OCL_")
 _OURS += ("SLURM_", "LOCAL_", "OMPI_", "MPI_", "PALS_", "FLUX_", "PYTEST_", "PYTHON", "NO_COLOR")
+_OURS += ("TOY_", "PMI_", "MV2_", "MVP_", "TORCHELASTIC_")
 
 _MOUNT = """
 tree=$1 preload=$2; shift 2
@@ -61,6 +63,8 @@ class Host:
             self._prepend("LD_LIBRARY_PATH", supplies.level_zero_loader())
             self._prepend("LD_LIBRARY_PATH", supplies.intel())
             self.env |= {f"STANDIN_INTEL_{k.upper()}": str(v) for k, v in machine.intel.items()}
+        if machine.toy:
+            self._prepend("PYTHONPATH", OUTSIDE)
         if machine.amd:
             preload = supplies.kfd()
             self._prepend("LD_LIBRARY_PATH", preload.parent)

@@ -43,9 +43,9 @@ class Machine:
     nvidia_driver: dict[str, int] = field(default_factory=dict)
     amd: list[Amd] = field(default_factory=list)
     intel: dict[str, int] = field(default_factory=dict)
-    numa: dict[str, int] = field(
-        default_factory=dict
-    )  # The node of each PCI address; CPU n is on n.
+    toy: bool = False  # Whether the out-of-tree backend is installed, with its cards.
+    # The NUMA node of each PCI address. CPU n is on node n.
+    numa: dict[str, int] = field(default_factory=dict)
 
     def nvidia_bus(self, index):
         return (0x10 if len(self.nvidia) < 16 else 2) * (index + 1)
@@ -137,5 +137,6 @@ MACHINES = {
     "amd-igpu": Machine(amd=_AMD_IGPU),
     "intel": Machine(intel={"cards": 6, "tiles": 2}),
     "intel-igpu": Machine(intel={"cards": 1, "tiles": 1, "igpu": 1}),
+    "toy": Machine(toy=True),
     "all-vendors": Machine(MIXED, amd=_AMD_IGPU, intel={"cards": 2, "tiles": 1}),
 }

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from jobs import WAIT, finish, holding, is_free, waiters, waiting
+from jobs import WAIT, finish, holding, is_free, orphaning, waiters, waiting
 from rig.host import next_value
 from rig.machines import BUSY, CUDA, IDLE, UUIDS, Machine
 from support import eventually
@@ -229,3 +229,54 @@ def test_a_block_that_is_claimed_again_after_a_respawn_has_room_for_children(on)
             subprocess.run(["devsel", "run", "free", "--", sys.executable, "-m", "witness"])
     """)
     assert result.values == [{"cuda": [CUDA[3]]}]
+
+
+@pytest.mark.parametrize(
+    "child",
+    [
+        ["devsel", "run", "cuda:free", "--", "sh", "-c", "echo {}; cat"],
+        ["devsel", "run", "best", "--", "devsel", "run", "free", "--", "sh", "-c", "echo {}; cat"],
+        [
+            sys.executable,
+            "-c",
+            "import devsel; devsel.use('cuda:0,free'); print({}, flush=1); input()",
+        ],
+    ],
+    ids=["nested", "twice nested", "repeated"],
+)
+def test_a_childs_claim_keeps_outsiders_away_after_its_launcher_has_ended(on, child):
+    host = on("nvidia-idle")
+    launcher = orphaning(host, ["devsel", "run", "cuda:0,free", "--"], child)
+    assert not is_free(host, "cuda:0,free")
+    launcher.stdin.close()
+    eventually(lambda: is_free(host, "cuda:0,free"))
+
+
+def test_an_orphans_claim_on_a_tile_leaves_the_rest_of_the_card_free_and_is_named(on):
+    host = on("intel")
+    child = "devsel", "run", "xpu:0.1,free", "--", "sh", "-c", "echo {}; read _"
+    orphaning(host, ["devsel", "run", "xpu:0,free", "--"], child)
+    free = {name: is_free(host, f"xpu:{name},free") for name in ("0", "0.1", "0.0")}
+    assert free == {"0": False, "0.1": False, "0.0": True}
+    (tile,) = host.devsel("list", "xpu:0.1", "--json").json["devices"]
+    assert [holder["command"] for holder in tile["claimed_by"]] == ["sh"]
+
+
+@pytest.mark.parametrize("call", ["use('free')", "use('cuda:0,free')"], ids=["nested", "repeated"])
+def test_a_child_whose_parent_lets_go_as_it_locks_does_not_share_with_an_outsider(on, call):
+    """The child stalls just before it sets its marks, for longer than the gate is waited for."""
+    host = on("nvidia-idle")
+    code = "import os, sys, witness; witness.report(dict(os.environ)); sys.stdin.read()"
+    parent = host.start(sys.executable, "-c", code, env={"DEVSEL": "cuda:0,free"}, stdin=-1)
+    script = host.script(f"""
+        import sys, devsel, witness
+        stalls = [lambda: (witness.report("stalled"), sys.stdin.read())]
+        sys.addaudithook(lambda e, args: e == "open" and args[0] == "." and stalls and stalls.pop()())
+        devsel.{call}
+    """)
+    child = host.start(sys.executable, script, env=next_value(parent), stdin=-1)
+    next_value(child)
+    finish(parent)
+    holding(host, "cuda:0,free")
+    child.stdin.close()
+    assert (child.wait(), "BusyError" in child.stderr.read()) == (1, True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from jobs import is_free
 from rig.host import Host, next_value
 
 # The made-up machine, and the environment under which the runtime's order is devsel's numbering.
@@ -17,6 +18,7 @@ TARGETS = {
     "cuda": ("nvidia-idle", {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}),
     "rocm": ("amd-idle", {}),
     "xpu": ("intel", {}),
+    "toy": ("toy", {}),  # Out of tree: it is found by its entry point, and uses only public names.
 }
 _truths = {}
 
@@ -94,6 +96,27 @@ def test_selections_nest(target, layer):
 def test_a_number_past_the_end_stops_the_script(target):
     env = {"DEVSEL": f"{target.backend}:{len(target.cards)}"}
     assert target.host.python("print('ran')", env=env, status=69).stdout == ""
+
+
+def test_a_tile_is_reached_by_its_own_number(target):
+    listing = target.host.devsel("list", f"{target.backend}:0.*", "--json", status=None)
+    if listing.returncode:
+        pytest.skip(f"needs a {target.backend} card that has tiles")
+    tile = listing.json["devices"][-1]
+    assert target.host.witness(env={"DEVSEL": tile["selector"]}) == {target.backend: [tile["name"]]}
+    next_value(target.host.hold(f"{tile['selector']},free"))
+    assert not is_free(target.host, f"{target.backend}:0,free")
+    assert is_free(target.host, f"{target.backend}:0.0,free")
+
+
+def test_a_lost_device_is_reported_and_never_given(target):
+    problems = target.host.devsel("list", "--json").json["problems"]
+    if not problems:
+        pytest.skip(f"needs a lost {target.backend} device")
+    lost = problems[0].partition(" cannot be used: ")[0]
+    assert problems[0] in target.host.python("", env={"DEVSEL": lost}, status=69).stderr
+    for selector in (target.backend, f"{target.backend}:free,count=all"):
+        assert target.host.witness(env={"DEVSEL": selector}) == {target.backend: target.cards}
 
 
 def test_cpu_hides_it(target):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from rig import supplies
 from rig.machines import BUSY, CUDA, MACHINES, MIXED, UUIDS, Machine
 from support import cards, run
 
@@ -70,7 +71,7 @@ from support import cards, run
         ),
     ],
 )
-def test_what_is_written(on, machine, env, selector, changes):
+def test_each_selector_writes_exactly_these_variables(on, machine, env, selector, changes):
     code = f"; witness.report(devsel.resolve({selector!r}).changes)"
     assert run(on(machine), code, env=env).value == changes
 
@@ -103,6 +104,29 @@ def test_a_device_describes_itself_and_is_a_value(on):
 )
 def test_what_may_stand_for_a_selector(on, value):
     assert run(on("nvidia"), f"; devsel.use({value}); witness.report()").value == cards(5, 2)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("module", "value"),
+    [
+        ("omegaconf", "omegaconf.OmegaConf.create([4, 5])"),
+        ("omegaconf", "omegaconf.OmegaConf.create({'gpus': ['cuda:4', 'cuda:5']}).gpus"),
+        ("numpy", "numpy.arange(4, 6)"),
+    ],
+)
+def test_another_librarys_list_may_stand_for_a_selector(on, module, value):
+    supplies.require_module(module)
+    code = f"; import {module}; devsel.use({value}); witness.report()"
+    assert run(on("nvidia"), code).value == cards(4, 5)
+
+
+@pytest.mark.parametrize(
+    ("selector", "seen"),
+    [("name=card1", {"xpu": ["card1"]}), ("name=Made-up,best", {"rocm": ["0000:03:00.0"]})],
+)
+def test_a_name_tells_which_vendor_gpu_means(on, selector, seen):
+    assert on("all-vendors").witness(env={"DEVSEL": selector}) == seen
 
 
 @pytest.mark.parametrize(
@@ -166,7 +190,7 @@ def test_devsel_and_a_parent_are_allocations(on, by, call, seen):
 
 @pytest.mark.parametrize(("call", "seen"), [("use()", 5), ("use(default='cuda:1')", 1)])
 @pytest.mark.parametrize("unset", [None, "", " "])
-def test_the_default(on, call, seen, unset):
+def test_without_a_selector_use_takes_its_default(on, call, seen, unset):
     assert run(
         on("nvidia"), f"; devsel.{call}; witness.report()", env={"DEVSEL": unset}
     ).value == cards(seen)
@@ -195,7 +219,7 @@ def test_leaving_what_devsel_gave_by_hand_draws_a_warning(on, mask, is_warned):
 
 
 @pytest.mark.parametrize("setting", ["JAX_PLATFORMS=cuda", "CUDA_DEVICE_ORDER=PCI_BUS_ID"])
-def test_a_change_that_moves_no_device_does_not(on, setting):
+def test_a_change_that_moves_no_device_keeps_the_selection(on, setting):
     code = f"; os.environ.update([{setting!r}.split('=')]); devsel.use(default='cpu')"
     env = {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "DEVSEL": "cuda:2,3"}
     assert run(on("nvidia"), f"{code}; witness.report()", env=env).value == cards(6, 7)
@@ -301,8 +325,23 @@ def test_the_mapping_is_logged_and_printed_on_request(on):
         ("nvidia", {"CUDA_VISIBLE_DEVICES": "NoDevFiles"}, "gpu", "No cuda device is left by"),
         ("amd-igpu", {}, "12:00.0", "0000:12:00.0 is rocm:1, which is integrated"),
         ("nvidia", {"CUDA_VISIBLE_DEVICES": "0," * 9000}, "cuda", "is over 16,384 characters"),
+        ("all-vendors", {}, "cuda:name=card1", "none of cuda:0, cuda:1, cuda:2 has 'card1' in its"),
+        ("nvidia-mixed", {}, "0,name=4090", "none of cuda:0 has '4090' in its name"),
+        ("all-vendors", {}, "mem=40G", "gpu stands for one vendor, and here that is cuda."),
     ],
-    ids=["vendor", "allocation", "range", "mismatch", "lost", "hidden", "integrated", "oversized"],
+    ids=[
+        "vendor",
+        "allocation",
+        "range",
+        "mismatch",
+        "lost",
+        "hidden",
+        "integrated",
+        "oversized",
+        "name elsewhere",
+        "name not named",
+        "another vendor would do",
+    ],
 )
 def test_an_error_says_what_was_asked_what_exists_and_what_to_do(
     on, machine, env, selector, message

@@ -43,7 +43,7 @@ def place(host, selector, env):
 
 
 @pytest.mark.parametrize("env", SECOND_OF_FOUR, ids=lambda env: "+".join(list(env)[:2]))
-def test_every_launcher(on, env):
+def test_every_launchers_variables_give_the_rank(on, env):
     host = on("nvidia")
     assert place(host, "cuda:4-7", env) == (5, [4, 5, 6, 7], False)
     assert place(host, "cuda:rank", env) == (2, [2, 3], False)
@@ -79,7 +79,7 @@ def test_every_launcher(on, env):
     ],
     ids=str,
 )
-def test_placement(on, selector, env, placed):
+def test_a_rank_gets_its_own_card(on, selector, env, placed):
     assert place(on("nvidia"), selector, env) == placed
 
 
@@ -206,6 +206,24 @@ def test_changing_the_layer_keeps_the_split(on, first):
     assert on("intel").python(code, env=env).value == ["xpu:rank", "0,1,2,3,4,5"]
 
 
+@pytest.mark.parametrize(
+    ("machine", "selector", "seen"),
+    [
+        ("nvidia", "cuda:0-1,rank;cuda:2-3", {"cuda": CUDA[1:4]}),
+        ("nvidia", "cuda:6;cuda:3,2,rank", {"cuda": [CUDA[6], CUDA[2]]}),
+        ("nvidia", "cuda:0-1,rank;cuda:4-7,rank", {"cuda": [CUDA[1], CUDA[6], CUDA[7]]}),
+        ("intel", "xpu:5,3,rank;xpu:4.1", {"xpu": ["card3", "card4.1"]}),
+    ],
+)
+def test_a_launchers_split_of_several_terms_gives_what_a_rank_would_select(
+    on, machine, selector, seen
+):
+    host, job = on(machine), (sys.executable, "-m", "witness")
+    assert host.witness(env=rank(1, 2) | {"DEVSEL": selector}) == seen
+    as_rank = "env", "LOCAL_RANK=1", "LOCAL_WORLD_SIZE=2"
+    assert host.devsel("run", selector, "--", *as_rank, *job).value == seen
+
+
 def expected(cards, *, private, first=0):
     return [
         [str(first + n), CUDA[card], [CUDA[c] for c in ([card] if private else cards)]]
@@ -217,7 +235,7 @@ def expected(cards, *, private, first=0):
 @pytest.mark.parametrize(
     "launcher", [pytest.param("torchrun", marks=pytest.mark.frameworks), "mpiexec"]
 )
-def test_real_launchers(on, launcher, pick):
+def test_real_launchers_put_each_rank_on_its_card(on, launcher, pick):
     host = on("nvidia")
     if launcher == "torchrun":
         command = torchrun(4)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs import finish, holding, waiters, waiting
+from jobs import finish, holding, orphaning, waiters, waiting
 from rig import supplies
 from rig.host import next_value
 from rig.machines import CUDA, IDLE, ROCM, Machine
@@ -121,6 +121,12 @@ def test_claims_exclude_each_other(on, pair, held, rival, neighbour):
     assert second.is_free(host, f"{neighbour},free")
     finish(job)
     assert second.is_free(host, f"{rival},free")
+
+
+def test_the_release_heeds_a_nested_claim_whose_parent_has_ended(on, released):
+    host, child = on("nvidia-idle"), ("devsel", "run", "free", "--", "sh", "-c", "echo {}; cat")
+    orphaning(host, [released.devsel, "run", "cuda:0,free", "--"], child)
+    assert not released.is_free(host, "cuda:0,free")
 
 
 def test_waiters_stand_in_one_queue(on, pair):

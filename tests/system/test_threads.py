@@ -1,5 +1,9 @@
 """devsel called from several threads at once."""
 
+import textwrap
+
+import pytest
+
 from rig.machines import CUDA
 from support import cards, run
 
@@ -144,3 +148,50 @@ def test_a_fork_and_a_starting_worker_do_not_wait_for_each_other(on):
     """,
     )
     assert result.value[0] in CUDA[:4]
+
+
+@pytest.mark.parametrize(
+    "enter",
+    [
+        "with shared as own:",
+        "with contextlib.ExitStack() as stack:\n    own = stack.enter_context(shared)",
+    ],
+    ids=["with", "ExitStack"],
+)
+def test_threads_that_enter_one_claim_object_each_release_their_own_card(on, enter):
+    """The first thread leaves while the second stays. The third must get the first one's card."""
+    result = run(
+        on("nvidia-idle"),
+        f"""{HEAD}
+        import contextlib, queue
+        shared, got = devsel.claim("cuda:0-1,free", wait=True), queue.Queue()
+        def hold(leave):
+{textwrap.indent(enter, " " * 12)}
+                got.put(str(own)), leave.wait()
+        leave = [threading.Event() for _ in range(3)]
+        first, second, third = (threading.Thread(target=hold, args=[e], daemon=True) for e in leave)
+        first.start(), witness.report(got.get())
+        second.start(), witness.report(got.get())
+        third.start(), leave[0].set(), witness.report(got.get())
+    """,
+    )
+    assert result.values == ["cuda:0", "cuda:1", "cuda:0"]
+
+
+def test_tasks_of_one_thread_that_enter_one_claim_object_each_release_their_own_card(on):
+    result = run(
+        on("nvidia-idle"),
+        """
+        import asyncio
+        shared = devsel.claim("cuda:0-1,free")
+        async def hold(turns):
+            with shared:
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                witness.report(list(map(str, devsel.devices("cuda:0-1,free"))))
+        async def main():
+            await asyncio.gather(hold(1), hold(5))
+        asyncio.run(main())
+    """,
+    )
+    assert result.values == [[], ["cuda:0"]]

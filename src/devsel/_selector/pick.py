@@ -34,14 +34,10 @@ class Facts:
         return [p.pid for p in self.load(device).processes or () if p.pid != self.own_pid]
 
     def obstacle_in_words(self, device: Device) -> str | None:
-        match self.obstacles.get(device):
-            case "claimed":
-                return "claimed"
-            case "queued":
-                return "kept for a job that has waited longer"
-            case "unusable":
-                return self.lock_faults[device]
-        return None
+        obstacle = self.obstacles.get(device)
+        if obstacle == "queued":
+            return "kept for a job that has waited longer"
+        return self.lock_faults[device] if obstacle == "unusable" else obstacle
 
 
 def pick(match: Match, facts: Facts) -> Verdict:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from devsel._device import Device
     from devsel._host import Changes, Environment
+    from devsel._host.settings import Layer
 
 
 class Backend:
@@ -60,7 +61,7 @@ class Backend:
 
     # Selecting
 
-    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         """The changes to `env` that leave only `devices`, in order. None removes a variable."""
         raise NotImplementedError
 
@@ -68,7 +69,7 @@ class Backend:
         """The changes to `env` that leave no device."""
         return self.select([], env, "runtime")
 
-    def select_among(self, chosen: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select_among(self, chosen: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         """This backend's changes for a selection that may hold devices of several backends.
 
         Override it only if this backend shares a variable with another.

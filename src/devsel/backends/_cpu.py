@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from devsel._host import Changes, Environment
+    from devsel._host.settings import Layer
 
 
 class Cpu(Backend):
@@ -23,13 +24,13 @@ class Cpu(Backend):
         memory, placement = _memory("MemTotal"), Placement("0", kind="cpu")
         return [Device("cpu", 0, name=_model(), total_memory=memory, placement=placement)]
 
-    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         return {"ONEAPI_DEVICE_SELECTOR": "*:cpu", "JAX_PLATFORMS": "cpu"}
 
     def load(self, devices: Sequence[Device], env: Environment) -> list[Load]:
         return [Load(free_memory=_memory("MemAvailable")) for _ in devices]
 
-    def select_among(self, chosen: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select_among(self, chosen: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         is_alone = all(device.backend == self.name for device in chosen)
         return self.select(chosen, env, layer) if is_alone else {}
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from devsel._host import Changes, Environment
+    from devsel._host.settings import Layer
 
 
 class Mps(Backend):
@@ -25,5 +26,5 @@ class Mps(Backend):
     def devices(self, env: Environment) -> list[Device]:
         return [Device("mps", 0, name="Apple GPU", integrated=True)]
 
-    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         return {}

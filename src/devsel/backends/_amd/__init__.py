@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from devsel._host import Changes, Environment
+    from devsel._host.settings import Layer
 
 ROCR = "ROCR_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
@@ -41,7 +42,7 @@ class Rocm(Backend):
     def devices(self, env: Environment) -> list[Device]:
         return _visible(changed(env, {ALIAS: None}) if _is_doubled(env) else env)
 
-    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         # The alias is removed, and not set alike: Ray would rewrite only one of the two, and then
         # refuse them for differing.
         entries = [device.placement.entry.partition("/") for device in devices]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from devsel._device import Device, Load
     from devsel._host import Changes, Environment
+    from devsel._host.settings import Layer
 
 SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 MASK = "ZE_AFFINITY_MASK"
@@ -48,7 +49,7 @@ class Xpu(Backend):
 
         return [] if env.get(MASK) == "-1" else level_zero.devices(env)
 
-    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         from devsel.backends._intel import level_zero, sycl_filter
 
         changes: Changes = {}
@@ -91,7 +92,7 @@ class Xpu(Backend):
 
         return level_zero.loads(devices, env)
 
-    def select_among(self, chosen: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select_among(self, chosen: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         opencl = [device for device in chosen if device.backend == "opencl"]
         if not opencl:
             return super().select_among(chosen, env, layer)

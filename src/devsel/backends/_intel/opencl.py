@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from devsel._device import Kind
     from devsel._host import Changes, Environment
+    from devsel._host.settings import Layer
 
 
 class OpenCl(Backend):
@@ -42,13 +43,13 @@ class OpenCl(Backend):
             devices.append(device)
         return devices
 
-    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         return {SELECTOR: term(devices)}
 
     def started(self, env: Environment) -> bool:
         return any("/libur_adapter_" in path for path in _host.mapped_files())
 
-    def select_among(self, chosen: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select_among(self, chosen: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         # Level Zero shares the variable. If it has devices here too, its backend writes both terms.
         shared = any(device.backend == "xpu" for device in chosen)
         return {} if shared else super().select_among(chosen, env, layer)

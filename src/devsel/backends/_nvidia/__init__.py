@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from devsel._device import Device, Load
     from devsel._host import Changes, Environment
+    from devsel._host.settings import Layer
 
 MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
@@ -57,7 +58,7 @@ class Cuda(Backend):
 
         return load.links(devices, env)
 
-    def select(self, devices: Sequence[Device], env: Environment, layer: str) -> Changes:
+    def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         entries = [device.placement.entry for device in devices]
         if not all(entry.isdigit() for entry in entries):  # A mask cannot mix numbers and UUIDs.
             entries = [str(device.uuid) for device in devices]
