@@ -45,7 +45,7 @@ def use(
 
     hide: False chooses, but leaves the other devices visible.
     wait: the seconds to wait for a pick, or True for ever.
-    layer: "driver" writes the lower of AMD's and Intel's two variables.
+    layer: "driver" also writes the variable of AMD's or Intel's driver, beneath the runtime's.
     bind_cpus: run on the CPUs near the device.
     respawn: False never restarts; True does so in spite of threads, children and stdin.
     """
@@ -61,7 +61,7 @@ def current() -> Selection | None:
 
 
 def devices(selector: object = None) -> list[Device]:
-    """The allocation: every accelerator and then the CPU, or those that `selector` matches.
+    """The devices to choose from: every accelerator and the CPU, or those that `selector` matches.
 
     A backend without devices gives an empty list, and one whose driver is broken a warning too.
     """
@@ -98,13 +98,21 @@ def _in_force(plan: Plan) -> Selection:
     return selection
 
 
-class _Block:
-    """One `with` block that is running: where it was entered, and the claim that it holds."""
+class _Caller:
+    """Who has called `__enter__` or `__exit__`. It keeps no frame alive, nor the frame's locals."""
 
-    def __init__(self, frame: FrameType, claim: Claim | None) -> None:
-        self.frame = frame
+    def __init__(self, frame: FrameType) -> None:
+        self.frame = id(frame), frame.f_code
         self.thread = _thread.get_ident()
-        self.claim = claim
+        try:
+            self.task = id(sys.modules["asyncio"].current_task())
+        except (KeyError, AttributeError, RuntimeError):  # No event loop runs in this thread.
+            self.task = 0
+
+    def closeness(self, other: _Caller) -> tuple[bool, ...]:
+        """A `with` ends in the frame that began it, and an ExitStack in the task or the thread."""
+        same_thread = self.thread == other.thread
+        return self.frame == other.frame, same_thread and self.task == other.task, same_thread
 
 
 class _Claiming:
@@ -114,26 +122,24 @@ class _Claiming:
         self._selector = selector
         self._wait = wait
         self._layer = layer
-        self._blocks: list[_Block] = []
+        self._blocks: list[tuple[_Caller, Claim | None]] = []  # Those that are running.
 
     def __enter__(self) -> Selection:
         settings = Settings(_host.environment(), wait=self._wait, layer=self._layer)
         selection, claim = _select(self._selector, "claim", settings)
-        self._blocks.append(_Block(sys._getframe(1), claim))  # noqa: SLF001 (Python documents it.)
+        caller = _Caller(sys._getframe(1))  # noqa: SLF001 (Python documents it.)
+        with _host.indivisible:
+            self._blocks.append((caller, claim))
         return selection
 
     def __exit__(self, *error: object) -> None:
-        """Python does not say which block is ending, but a `with` ends in the frame that began it.
-
-        An ExitStack's block does not, and is taken to be the newest one of this thread.
-        """
-        frame, thread = sys._getframe(1), _thread.get_ident()  # noqa: SLF001
+        """Python does not say which block is ending. It is the newest of the closest caller."""
+        caller = _Caller(sys._getframe(1))  # noqa: SLF001 (Python documents it.)
         with _host.indivisible:
-            newest_first = self._blocks[::-1]
-            block = max(newest_first, key=lambda b: (b.frame is frame, b.thread == thread))
+            block = max(reversed(self._blocks), key=lambda block: caller.closeness(block[0]))
             self._blocks.remove(block)
-        if block.claim:
-            block.claim.release()
+        if claim := block[1]:
+            claim.release()
 
 
 def _select(
@@ -144,4 +150,4 @@ def _select(
     with _resolver.resolve(Request(selector, purpose, settings), context) as outcome:
         report.warn(outcome.warnings)
         report.mapping(outcome.selector, outcome.plan, outcome.rank, settings)
-        return Selection(outcome.plan), outcome.keep_claim()
+        return Selection(outcome.plan), outcome.hand_over_claim()

@@ -23,17 +23,18 @@ if TYPE_CHECKING:
 class Owner:
     """The request and the rank that a plan was made for.
 
-    request_key:     equal for equal requests. It is how a repeated `use` is recognised.
-    depends_on_rank: whether that request, having a pick, could give another rank other devices.
-    rank_tag:        the rank that made the request, or None if that process was no rank.
-    is_private:      whether the devices are that rank's alone, and not shared by all ranks.
+    request_key: equal for equal requests. It is how a repeated `use` is recognised.
+    has_pick:    whether the selector says free, best, rank or auto, and so could give another
+                 process other devices.
+    rank_tag:    the rank that made the request, or None if that process was no rank.
+    is_private:  whether the devices are that rank's alone, and not shared by all ranks.
     """
 
     def __init__(
-        self, request_key: str, *, depends_on_rank: bool, rank_tag: str | None, is_private: bool
+        self, request_key: str, *, has_pick: bool, rank_tag: str | None, is_private: bool
     ) -> None:
         self.request_key: Final = request_key
-        self.depends_on_rank: Final = depends_on_rank
+        self.has_pick: Final = has_pick
         self.rank_tag: Final = rank_tag
         self.is_private: Final = is_private
 
@@ -49,12 +50,13 @@ class Seat:
 class Plan:
     """What a request came to. A plan changes nothing until it is committed or given to a child.
 
-    devices:     in the order in which the runtimes show them.
-    torch_names: what torch calls each device under this plan, or None if it cannot use that one.
-    variables:   the value that every variable of every backend has under this plan.
-    changes:     what users are told to write: the variables that select, and any for the ranks.
-    leases:      the claims that the devices lie inside, outermost first. See `_claims/claim.py`.
-    seat:        None until a rank has seen the plan.
+    devices:           in the order in which the runtimes show them.
+    torch_names:       what torch calls each device under this plan, or None if it has no name.
+    backend_variables: the value of every variable of every backend, with None for an unset one.
+    changes:           what `Selection.changes` and `devsel env` show: those that the plan sets or
+                       alters, and the `child_selector`.
+    leases:            the claims that the devices lie inside, outermost first. See `_claims`.
+    seat:              None until a rank has seen the plan.
     """
 
     def __init__(
@@ -62,7 +64,7 @@ class Plan:
         *,
         devices: Sequence[Device],
         torch_names: Sequence[str | None],
-        variables: Mapping[str, str | None],
+        backend_variables: Mapping[str, str | None],
         changes: Mapping[str, str | None],
         layer: Hiding,
         leases: Sequence[str],
@@ -71,7 +73,7 @@ class Plan:
     ) -> None:
         self.devices: Final = tuple(devices)
         self.torch_names: Final = tuple(torch_names)
-        self.variables: Final = variables
+        self.backend_variables: Final = backend_variables
         self.changes: Final = changes
         self.layer: Final = layer
         self.leases: Final = tuple(leases)
@@ -90,7 +92,7 @@ class Plan:
     @property
     def is_launchers_pick(self) -> bool:
         """Whether a pick chose these devices once, for however many ranks come to share them."""
-        return self.owner.depends_on_rank and not self.child_selector
+        return self.owner.has_pick and not self.child_selector
 
     @property
     def position(self) -> int:
@@ -111,34 +113,29 @@ class Plan:
         if rank is None or (self.seat and self.seat.rank_tag == rank.tag):
             return self
         position = 0 if self.is_private_to(rank.tag) else rank.position_among(len(self.devices))
-        return Plan(
-            devices=self.devices,
-            torch_names=self.torch_names,
-            variables=self.variables,
-            changes=self.changes,
-            layer=self.layer,
-            leases=self.leases,
-            owner=self.owner,
-            seat=Seat(rank.tag, position),
-        )
+        return self._with(self.leases, Seat(rank.tag, position))
+
+    def inside(self, leases: Sequence[str]) -> Plan:
+        """This plan, with further leases."""
+        return self._with([*self.leases, *leases], self.seat)
 
     def holds_in(self, env: Environment) -> bool:
         """Whether `env` still shows these devices, whatever a program has written since.
 
         Programs set an order variable and the like by habit, so only a change of devices counts.
         """
-        moved = {name for name, value in self.variables.items() if env.get(name) != value}
+        moved = {name for name, value in self.backend_variables.items() if env.get(name) != value}
         if not moved or not self.hides:
             return not moved
         from devsel.backends._runtimes import still_show
 
         return still_show(self.devices, moved, env)
 
-    def environment(self) -> Changes:
-        """All that puts a process under this plan. DEVSEL is removed unless it is for the ranks."""
+    def variables_to_write(self) -> Changes:
+        """All that puts a process under this plan. DEVSEL is removed, or set for the children."""
         return {
             "DEVSEL": None,
-            **self.variables,
+            **self.backend_variables,
             **self.changes,
             notes.LEASES: ",".join(self.leases) or None,
             notes.RECORD: notes.pack(encode(self)),
@@ -154,9 +151,24 @@ class Plan:
             text += f" as {torch_name}"
         return printable(text)
 
+    def _with(self, leases: Sequence[str], seat: Seat | None) -> Plan:
+        return Plan(
+            devices=self.devices,
+            torch_names=self.torch_names,
+            backend_variables=self.backend_variables,
+            changes=self.changes,
+            layer=self.layer,
+            leases=leases,
+            owner=self.owner,
+            seat=seat,
+        )
 
-def inherited_plan(env: Environment) -> Plan | None:
-    """The plan that `env` was made from, if it still holds. A damaged record counts as none."""
+
+def recorded_plan(env: Environment) -> Plan | None:
+    """The plan in `_DEVSEL_RECORD`, if it still holds. A damaged record counts as none.
+
+    It was written by a parent, by DEVSEL, or by this process's own use(), even before a restart.
+    """
     try:
         plan = notes.unpack(env.get(notes.RECORD, ""), decode)
     except DamagedError:
@@ -182,11 +194,11 @@ def encode(plan: Plan) -> dict[str, Any]:
         "_devices": [_encode_device(device) for device in plan.devices],
         "_torch_names": list(plan.torch_names),
         "_changes": dict(plan.changes),
-        "_variables": dict(plan.variables),
+        "_variables": dict(plan.backend_variables),
         "_leases": ",".join(plan.leases),
         "_layer": plan.layer if plan.hides else "",
         "_key": plan.owner.request_key,
-        "_by_rank": plan.owner.depends_on_rank,
+        "_by_rank": plan.owner.has_pick,
         "_made_for": plan.owner.rank_tag or "",
         "_private": plan.owner.is_private,
         "_seen_by": plan.seat.rank_tag if plan.seat else "",
@@ -208,13 +220,13 @@ def decode(record: Mapping[Any, Any]) -> Plan:
     return Plan(
         devices=devices,
         torch_names=torch_names,
-        variables=checked_changes(record["_variables"]),
+        backend_variables=checked_changes(record["_variables"]),
         changes=checked_changes(record["_changes"]),
         layer=layers[record["_layer"]],
         leases=notes.split_leases(checked(record["_leases"], str)),
         owner=Owner(
             checked(record["_key"], str),
-            depends_on_rank=checked(record["_by_rank"], bool),
+            has_pick=checked(record["_by_rank"], bool),
             rank_tag=checked(record["_made_for"], str) or None,
             is_private=checked(record["_private"], bool),
         ),

@@ -55,7 +55,7 @@ class Selection:
 
     def environ(self) -> dict[str, str]:
         """A whole environment that puts a child process on these devices."""
-        return _host.changed(_host.environment(), self._plan.environment())
+        return _host.with_changes(_host.environment(), self._plan.variables_to_write())
 
     def to_torch(self) -> Any:
         """`device` as a `torch.device`, made torch's current one."""

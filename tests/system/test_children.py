@@ -106,7 +106,7 @@ def test_a_reimport_gives_each_unhidden_call_its_own_device(on, selectors):
     ],
     ids=["hidden since", "not the parent's request"],
 )
-def test_or_else_says_that_it_cannot(on, calls):
+def test_a_reimport_that_cannot_repeat_an_unhidden_call_warns(on, calls):
     result = run(
         on("nvidia"),
         f"""
@@ -121,7 +121,7 @@ def test_or_else_says_that_it_cannot(on, calls):
 
 
 @pytest.mark.parametrize("others", [0, 70], ids=["alone", "among more than are remembered"])
-def test_like_calls_that_gave_unlike_devices_are_not_repeated_in_silence(on, others):
+def test_a_reimport_warns_if_one_call_gave_its_parent_different_devices(on, others):
     result = run(
         on("nvidia-idle"),
         f"""
@@ -188,7 +188,9 @@ def test_a_fork_server_that_would_miss_the_selection_draws_a_warning(on):
 @pytest.mark.parametrize(
     "package", ["loky", pytest.param("joblib.externals.loky", marks=pytest.mark.frameworks)]
 )
-def test_so_do_reused_workers_and_its_advice_works(on, package):
+def test_reused_workers_that_would_miss_the_selection_draw_a_warning_whose_advice_works(
+    on, package
+):
     supplies.require_module(package.partition(".")[0])
     result = run(
         on("nvidia"),

@@ -110,7 +110,7 @@ def test_a_claim_lasts_as_long_as_the_job(on, code):
     eventually(lambda: is_free(host, "cuda:3,free"))
 
 
-def test_a_forked_child_neither_keeps_nor_frees_it(on):
+def test_a_forked_child_neither_keeps_nor_frees_its_parents_claim(on):
     host = on("nvidia-idle")
     script = host.script(
         "import os, sys\nif os.fork() == 0: print('{}', flush=True)\nsys.stdin.read()"
@@ -168,7 +168,7 @@ def test_a_card_that_is_still_in_use_stays_claimed(on, machine, code):
     assert on(machine).python(script).value[-1] != "0"
 
 
-def test_after_a_respawn_a_forked_child_still_lets_go(on):
+def test_a_child_forked_after_a_respawn_keeps_no_claim(on):
     host = on("nvidia-idle")
     script = host.script("""
         import os, time, devsel, witness
@@ -271,7 +271,10 @@ def test_a_child_whose_parent_lets_go_as_it_locks_does_not_share_with_an_outside
     script = host.script(f"""
         import sys, devsel, witness
         stalls = [lambda: (witness.report("stalled"), sys.stdin.read())]
-        sys.addaudithook(lambda e, args: e == "open" and args[0] == "." and stalls and stalls.pop()())
+        def stall_once(event, arguments):
+            if event == "open" and arguments[0] == "." and stalls:
+                stalls.pop()()
+        sys.addaudithook(stall_once)
         devsel.{call}
     """)
     child = host.start(sys.executable, script, env=next_value(parent), stdin=-1)
@@ -280,3 +283,49 @@ def test_a_child_whose_parent_lets_go_as_it_locks_does_not_share_with_an_outside
     holding(host, "cuda:0,free")
     child.stdin.close()
     assert (child.wait(), "BusyError" in child.stderr.read()) == (1, True)
+
+
+def test_an_outsider_that_stalls_before_it_locks_still_heeds_an_orphans_claim(on):
+    host = on("nvidia-idle")
+    script = host.script("""
+        import sys, devsel, witness
+        stalls = [lambda: (witness.report("stalled"), sys.stdin.read())]
+        def stall_once(event, arguments):
+            if event == "open" and str(arguments[0]).startswith("cuda-") and stalls:
+                stalls.pop()()
+        sys.addaudithook(stall_once)
+        devsel.use("cuda:0,free")
+    """)
+    outsider = host.start(sys.executable, script, stdin=-1)
+    next_value(outsider)
+    child = "devsel", "run", "free", "--", "sh", "-c", "echo {}; cat"
+    orphaning(host, ["devsel", "run", "cuda:0,free", "--"], child)
+    outsider.stdin.close()
+    assert (outsider.wait(), "BusyError" in outsider.stderr.read()) == (1, True)
+
+
+def test_a_joined_claim_admits_the_joiners_children_and_none_of_the_ended_parents(on):
+    host = on("nvidia-idle")
+    report = "import os, sys, witness; witness.report(dict(os.environ)); sys.stdin.read()"
+    repeat = "import devsel; devsel.use('cuda:0,free')"
+    parent = host.start(sys.executable, "-c", report, env={"DEVSEL": "cuda:0,free"}, stdin=-1)
+    from_parent = next_value(parent)
+    joiner = host.start(sys.executable, "-c", f"{repeat}; {report}", env=from_parent, stdin=-1)
+    from_joiner = next_value(joiner)
+    finish(parent)
+    assert is_free(host, "cuda:free", env=from_joiner)
+    assert not is_free(host, "cuda:free", env=from_parent)
+    assert "BusyError" in host.python(repeat, env=from_parent, status=1).stderr
+
+
+def test_a_running_block_keeps_no_local_of_its_caller_alive(on):
+    result = on("nvidia-idle").python("""
+        import contextlib, weakref, devsel, witness
+        def set_up(stack):
+            model = set()
+            stack.enter_context(devsel.claim("cuda:free"))
+            return weakref.ref(model)
+        with contextlib.ExitStack() as stack:
+            witness.report([set_up(stack)() is None])
+    """)
+    assert result.value == [True]

@@ -109,7 +109,9 @@ def test_a_broken_driver_is_a_problem_and_no_failure(on, machine, words, selecto
         ("intel", {"ZE_FLAT_DEVICE_HIERARCHY": "FLAT"}, "xpu:5", "(tile 2.1)"),
     ],
 )
-def test_marks(on, machine, env, selector, mark):
+def test_the_table_labels_tiles_instances_partitions_and_lost_cards(
+    on, machine, env, selector, mark
+):
     rows = {line.split()[0]: line for line in on(machine).devsel(env=env).stdout.splitlines()}
     assert mark in rows[selector]
 
@@ -178,7 +180,7 @@ def test_a_hostile_process_name_stays_text(on):
     )
 
 
-def test_explain(on):
+def test_explain_gives_a_verdict_for_each_device_and_claims_nothing(on):
     host = on("nvidia")
     result = host.devsel("explain", "rocm|cuda:1-3,free", env={"CUDA_VISIBLE_DEVICES": "3,4,5,6"})
     assert [
@@ -225,7 +227,7 @@ def test_env_is_evaluated_by_real_shells(on, shell):
         ("dotenv", "HIP_VISIBLE_DEVICES=", "# {} must not be set"),
     ],
 )
-def test_env_for_other_readers(on, shell, hidden, removed):
+def test_env_hides_and_removes_in_each_other_syntax(on, shell, hidden, removed):
     host, env = on("amd"), {"CUDA_VISIBLE_DEVICES": "6"}
     assert hidden in host.devsel("env", "cpu", "--shell", shell).stdout.splitlines()
     lines = host.devsel("env", "rocm", "--shell", shell, env=env).stdout.splitlines()
@@ -318,7 +320,7 @@ def test_doctor_finds_nothing_where_nothing_is_wrong(on, machine, env):
     ],
     ids=str,
 )
-def test_doctor_finds(on, machine, env, words):
+def test_doctor_names_each_kind_of_problem(on, machine, env, words):
     (problem,) = findings(with_torch(on(machine)), env)
     assert words in problem
 

@@ -119,7 +119,7 @@ def test_a_lost_device_is_reported_and_never_given(target):
         assert target.host.witness(env={"DEVSEL": selector}) == {target.backend: target.cards}
 
 
-def test_cpu_hides_it(target):
+def test_cpu_hides_the_backends_devices(target):
     assert target.host.witness(env={"DEVSEL": "cpu"}) == {}
 
 

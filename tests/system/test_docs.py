@@ -34,7 +34,7 @@ def cells(text):
 
 
 @pytest.mark.parametrize(("language", "machine", "code"), list(blocks()))
-def test_the_manual(on, language, machine, code):
+def test_each_block_of_the_manual_runs_as_shown(on, language, machine, code):
     for word, module in (("torch\\b", "torch"), ("dask", "distributed")):
         if re.search(word, code):
             supplies.require_module(module)
@@ -61,7 +61,7 @@ def test_links_lead_somewhere(page):
     ("machine", "line"),
     [("none", "ONEAPI_DEVICE_SELECTOR='*:cpu'"), ("nvidia", "CUDA_VISIBLE_DEVICES='5'")],
 )
-def test_hello(on, machine, line):
+def test_the_hello_example_prints_the_variables(on, machine, line):
     assert (
         line
         in on(machine).run(sys.executable, EXAMPLES / "hello.py", env={"DEVSEL": "auto"}).stdout
@@ -70,20 +70,20 @@ def test_hello(on, machine, line):
 
 @pytest.mark.frameworks
 @pytest.mark.parametrize("arguments", [[], ["--device", "xpu:0|cpu"]], ids=str)
-def test_device_argument(on, arguments):
+def test_the_device_argument_example_computes_on_the_cpu(on, arguments):
     supplies.require_module("torch")
     log = on("none").run(sys.executable, EXAMPLES / "device_argument.py", *arguments).stderr
     assert re.search(r"computing on cpu\n.*Memory\(total=\d+, free=\d+", log)
 
 
-def test_intel_pool(on):
+def test_the_intel_pool_example_runs_each_item_on_its_workers_card(on):
     first, *lines = on("intel").run(sys.executable, EXAMPLES / "intel_pool.py").stdout.splitlines()
     assert (first, len(lines)) == ("the parent sees 6 GPUs", 20)
     assert all(re.fullmatch(r"item \d+ ran on xpu:([1-5]) \(card\1\)", line) for line in lines)
 
 
 @pytest.mark.frameworks
-def test_torchrun_ranks(on):
+def test_the_torchrun_example_gives_each_rank_its_card(on):
     command = torchrun(2, EXAMPLES / "torchrun_ranks.py")
     lines = (
         on("nvidia").run(*command, env=LOOPBACK | {"DEVSEL": "cuda:4,5,rank"}).stdout.splitlines()
@@ -91,7 +91,7 @@ def test_torchrun_ranks(on):
     assert lines[-2:] == ["rank 0: 0000:50:00.0 as cuda:0", "rank 1: 0000:60:00.0 as cuda:0"]
 
 
-def test_sweep(on):
+def test_the_sweep_example_never_puts_two_trials_on_a_card(on):
     host = on("nvidia-idle")
     trial = host.script("""
         import os, sys, time, witness

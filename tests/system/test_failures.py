@@ -19,7 +19,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("earlier", ["pass", "devsel.use('cuda:1,free')"], ids=["first", "second"])
 def test_a_use_that_cannot_report_leaves_everything_as_it_was(on, fault, earlier):
-    """The kernel says of no made-up card which CPUs are near it, so binding them draws a warning."""
+    """The kernel says of no made-up card which CPUs are near it, so binding draws a warning."""
     result = run(
         on("nvidia-idle"),
         f"""
@@ -38,7 +38,7 @@ def test_a_use_that_cannot_report_leaves_everything_as_it_was(on, fault, earlier
     assert result.value == [True, 8 if earlier == "pass" else 1]
 
 
-@pytest.mark.parametrize("call", ["use()", "current()", "use('cuda:free')"])
+@pytest.mark.parametrize("call", ["use()", "use('cuda:free')"])
 def test_a_rank_that_cannot_be_warned_is_left_as_it_was(on, call):
     result = run(
         on("nvidia-idle"),

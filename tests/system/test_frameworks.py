@@ -37,7 +37,7 @@ class TestCudaTorch:
         """
         assert cuda_torch("nvidia-mixed", code).values == [CUDA[0]]
 
-    def test_asking_whether_it_is_available_is_not(self, cuda_torch):
+    def test_asking_whether_cuda_is_available_starts_it_and_so_restarts(self, cuda_torch):
         result = cuda_torch(
             "nvidia",
             """
@@ -101,7 +101,7 @@ class TestCudaTorch:
         assert result.values == [CUDA[3]]
         assert "this process does not see cuda:4" in result.stderr
 
-    def test_memory(self, cuda_torch):
+    def test_memory_gives_the_drivers_figures_and_torchs(self, cuda_torch):
         code = """
         selection = devsel.use("cuda:1")
         witness.report(selection.memory())
@@ -149,7 +149,7 @@ def test_a_torch_for_another_vendor_is_refused(on):
 
 
 @pytest.mark.frameworks
-def test_jax(on):
+def test_jax_gets_the_cpu_and_cannot_then_be_moved_to_a_gpu(on):
     supplies.require_module("jax")
     result = on("nvidia").python(
         """
@@ -165,7 +165,7 @@ def test_jax(on):
     assert "JAX does not show cuda:1. Install its cuda plugin." in lacking.stderr
 
 
-def test_dpctl_both_ways(on):
+def test_a_dpctl_device_is_taken_as_a_selector_and_given_back(on):
     result = on("intel").python("""
         import dpctl, devsel, witness
         devsel.use("xpu:2-4")
@@ -235,7 +235,7 @@ def test_torch_has_no_name_for_an_integrated_gpu_beside_a_discrete_one(on):
 @pytest.mark.parametrize(
     ("selector", "gpus"), [("opencl:cpu", []), ("opencl:cpu:0;xpu:4", ["card4"]), ("cpu", [])]
 )
-def test_opencl(on, selector, gpus):
+def test_an_opencl_device_is_selected_alone_or_beside_level_zero(on, selector, gpus):
     driver = Path(sys.prefix, "lib/libintelocl.so")
     if not driver.exists():
         raise supplies.Unavailable("needs `pip install intel-opencl-rt`")

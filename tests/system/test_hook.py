@@ -12,7 +12,7 @@ SOURCE = str(Path(devsel.__file__).parent.parent)
 
 
 @pytest.mark.parametrize("flags", [[], ["-E"], ["-X", "dev", "-W", "error"]], ids=str)
-def test_it_is_applied_once_and_then_removed(on, flags):
+def test_devsel_is_applied_once_and_then_removed(on, flags):
     host = on("nvidia")
     code = f"""
         import os, subprocess, sys
@@ -38,20 +38,20 @@ def test_without_devsel_set_nothing_is_imported(on):
     ],
     ids=["script", "module", "joined"],
 )
-def test_pip_ignores_it(on, command):
+def test_pip_ignores_devsel(on, command):
     assert on("none").run(*command, env={"DEVSEL": "nonsense"}).stdout.startswith("pip ")
 
 
 @pytest.mark.parametrize(
     "command", [["devsel"], [sys.executable, "-m", "devsel"]], ids=["script", "module"]
 )
-def test_the_command_ignores_it_and_keeps_it_from_its_children(on, command):
+def test_the_command_ignores_devsel_and_keeps_it_from_its_children(on, command):
     job = "run", "cuda:2", "--", sys.executable, "-m", "witness"
     assert on("nvidia").run(*command, *job, env={"DEVSEL": "nonsense"}).value == {"cuda": [CUDA[2]]}
 
 
 @pytest.mark.parametrize("name", ["pipeline.py", "pip.py", "devsel_demo.py"])
-def test_a_script_with_a_like_name_does_not(on, name):
+def test_a_script_named_like_pip_or_the_command_obeys_devsel(on, name):
     host = on("none")
     result = host.run(sys.executable, host.script("print(1)", name), env={"DEVSEL": "x!"}, status=2)
     assert (result.stdout, "`unset DEVSEL`" in result.stderr) == ("", True)
@@ -65,7 +65,7 @@ def test_a_broken_install_stops_the_script(on):
     assert (result.stdout, "half installed" in result.stderr) == ("", True)
 
 
-def test_where_the_hook_cannot_run_the_import_applies_it(on):
+def test_where_the_hook_cannot_run_the_import_applies_devsel(on):
     host = on("nvidia")
     script = host.script(
         f"import sys; sys.path.append({SOURCE!r}); import devsel, witness; witness.report()"

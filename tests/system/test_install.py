@@ -110,7 +110,7 @@ PROJECT = """
 """
 
 
-def test_a_third_party_backend(on, sources):
+def test_an_installed_backend_is_selected_and_a_broken_one_is_reported(on, sources):
     host = on("nvidia")
     python = new_environment(host)
     host.script(PLUGIN, "toy-project/toy/__init__.py")

@@ -38,7 +38,7 @@ def test_auto_says_when_a_broken_driver_sends_it_to_the_cpu(on):
 
 
 @pytest.mark.parametrize("selector", ["auto:count=9", "auto:8", "auto:name=4090"])
-def test_and_when_its_items_do(on, selector):
+def test_auto_says_when_its_own_items_send_it_to_the_cpu(on, selector):
     assert (
         "using cpu, although there are GPUs"
         in on("nvidia").python("", env={"DEVSEL": selector}).stderr

@@ -35,7 +35,7 @@ def is_doubled(env):
 
 
 @pytest.mark.parametrize("case", cases("cuda_masks"), ids=case_id)
-def test_cuda(on, case):
+def test_a_cuda_mask_is_read_as_the_driver_reads_it(on, case):
     listed, seen = on(case["machine"]).python(COMPARE, env=case["env"]).value
     assert listed == seen
     if case["shows"] is not None:
@@ -44,7 +44,7 @@ def test_cuda(on, case):
 
 
 @pytest.mark.parametrize("case", cases("rocm_masks"), ids=case_id)
-def test_rocm(on, case):
+def test_an_amd_mask_is_read_as_hip_reads_it(on, case):
     listed, seen = on(case["machine"]).python(COMPARE, env=case["env"]).value
     gpus = MACHINES[case["machine"]].amd
     addresses = [f"0000:{gpu.bus:02x}:00.{gpu.partition or 0}" for gpu in gpus]
@@ -57,7 +57,7 @@ def test_rocm(on, case):
 
 
 @pytest.mark.parametrize("case", cases("sycl_masks"), ids=case_id)
-def test_sycl(on, case):
+def test_an_intel_mask_is_read_as_sycl_reads_it(on, case):
     assert on("intel").python(COMPARE, env=case["env"]).value == [case["shows"]] * 2
 
 

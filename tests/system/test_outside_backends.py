@@ -52,6 +52,11 @@ def test_a_backend_of_the_first_release_is_hidden_too(on, metadata):
     assert (result.value, result.stderr) == ([cards(1), ""], "")
 
 
+def test_hiding_a_backend_never_overwrites_a_variable_that_selects(on):
+    host = install(on("nvidia"), PLAIN.replace("PLAIN_DEVICES", "CUDA_VISIBLE_DEVICES"))
+    assert host.witness(env={"DEVSEL": "cuda:1"}) == cards(1)
+
+
 def test_a_backend_that_is_installed_while_the_program_runs_is_found(on):
     host = install(on("none"), PLAIN)
     (host.folder / "site").rename(host.folder / "staged")

@@ -56,7 +56,7 @@ def test_the_stdlib_pool_fails_where_this_one_does_not(on):
         ("devices_per_worker=2", [[4, 5], [6, 7]]),
     ],
 )
-def test_several_to_one(on, options, groups):
+def test_workers_may_share_a_device_or_have_several(on, options, groups):
     result = run(
         on("nvidia"),
         f"""
@@ -79,6 +79,20 @@ def test_a_worker_gets_back_what_the_parent_hid_from_itself(on):
     """,
     )
     assert result.value == [["card4"], "card4", None]
+
+
+def test_a_task_that_leaves_its_workers_device_by_hand_is_warned(on):
+    result = run(
+        on("nvidia"),
+        """
+        def leave():
+            os.environ["CUDA_VISIBLE_DEVICES"] = "5"
+            devsel.use("cuda:0")
+        with devsel.DevicePoolExecutor("cuda:1") as pool:
+            pool.submit(leave).result()
+    """,
+    )
+    assert "this process was given cuda:1, but has since changed" in result.stderr
 
 
 def test_the_next_task_goes_to_whoever_is_free(on):
@@ -184,7 +198,7 @@ def test_picks_are_claimed_for_the_life_of_the_pool(on):
     assert result.values == ["cuda:2", "cuda:0", "cuda:0", "cuda:0"]
 
 
-def test_shutting_down(on):
+def test_shutdown_cancels_queued_tasks_and_exit_waits_for_running_ones(on):
     result = run(
         on("none"),
         """

@@ -224,6 +224,19 @@ def test_a_launchers_split_of_several_terms_gives_what_a_rank_would_select(
     assert host.devsel("run", selector, "--", *as_rank, *job).value == seen
 
 
+def test_a_ranks_log_filter_may_ask_for_the_current_device(on):
+    host = on("nvidia")
+    script = host.script("""
+        import logging, devsel, witness
+        logging.basicConfig(level="INFO")
+        show_device = lambda record: witness.report(str(devsel.current().device))
+        logging.getLogger("devsel").addFilter(show_device)
+        devsel.current()
+    """)
+    as_rank = "env", "MPI_LOCALRANKID=1", "MPI_LOCALNRANKS=2", sys.executable, script
+    assert host.devsel("run", "cuda:4,5", "--", *as_rank).values == ["cuda:5"]
+
+
 def expected(cards, *, private, first=0):
     return [
         [str(first + n), CUDA[card], [CUDA[c] for c in ([card] if private else cards)]]

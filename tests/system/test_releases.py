@@ -63,7 +63,7 @@ def test_the_release_is_not_the_code_under_test(on, released):
         ("amd-cpx", "rocm:1,2", "rocm", ["0000:27:00.1", "0000:27:00.2"]),
     ],
 )
-def test_ones_run_keeps_every_device_in_the_others_python(
+def test_run_keeps_every_device_in_the_other_versions_python(
     on, pair, machine, selector, backend, expected
 ):
     (outer, inner), host = pair, on(machine)
@@ -71,7 +71,7 @@ def test_ones_run_keeps_every_device_in_the_others_python(
     assert (result.value, result.stderr) == ([{backend: expected}, expected, "cuda:0"], "")
 
 
-def test_ones_run_keeps_every_tile_in_the_others_python(on, pair):
+def test_run_keeps_every_tile_in_the_other_versions_python(on, pair):
     """The release's environment has no dpctl, so the witness is a child from this one."""
     (outer, inner), host = pair, on("intel")
     script = host.script(f"""
@@ -88,7 +88,7 @@ def test_ones_run_keeps_every_tile_in_the_others_python(on, pair):
     ("selector", "seen", "torch_name"),
     [("cuda:4-7", (4, 5, 6, 7), "cuda:1"), ("cuda:4-7,rank", (6, 7), "cuda:0")],
 )
-def test_ones_launcher_places_the_others_ranks(on, pair, selector, seen, torch_name):
+def test_a_launcher_places_the_other_versions_ranks(on, pair, selector, seen, torch_name):
     (outer, inner), host = pair, on("nvidia")
     rank = "env", "LOCAL_RANK=1", "LOCAL_WORLD_SIZE=2", inner.python, host.script(REPORT)
     result = host.run(outer.devsel, "run", selector, "--", *rank)
@@ -96,7 +96,7 @@ def test_ones_launcher_places_the_others_ranks(on, pair, selector, seen, torch_n
 
 
 @pytest.mark.parametrize("call", ["use('cuda:3,free')", "use('free')"], ids=["repeated", "nested"])
-def test_ones_claim_has_room_for_the_others_child(on, pair, call):
+def test_a_claim_has_room_for_the_other_versions_child(on, pair, call):
     (outer, inner), host = pair, on("nvidia-idle")
     script = host.script(f"import devsel, witness; devsel.{call}; witness.report()")
     result = host.run(outer.devsel, "run", "cuda:3,free", "--", inner.python, script)
@@ -156,7 +156,7 @@ DESCRIBE = """
     ("machine", "selector"),
     [("nvidia-mig", "cuda:1.1,0"), ("amd-cpx", "rocm:5"), ("intel", "xpu:1,2.1")],
 )
-def test_ones_pickles_load_in_the_other(on, pair, machine, selector):
+def test_pickles_load_in_the_other_version(on, pair, machine, selector):
     (writer, reader), host = pair, on(machine)
     write = f"""{DESCRIBE}
     selection = devsel.resolve({selector!r})

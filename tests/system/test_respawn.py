@@ -36,7 +36,7 @@ def select(**options):
     ],
     ids=["script", "module", "command", "zipapp", "profiler"],
 )
-def test_ways_of_starting(on, way):
+def test_a_program_restarts_however_it_was_started(on, way):
     host = on("nvidia")
     host.script(LATE)
     host.script(LATE, "package/__main__.py")
@@ -44,7 +44,7 @@ def test_ways_of_starting(on, way):
     assert host.run(sys.executable, *way).values == [CARD]
 
 
-def test_it_begins_again_as_it_began(on):
+def test_a_restart_restores_the_environment_directory_and_arguments(on):
     result = on("nvidia").python(
         """
         import os, sys
@@ -83,7 +83,7 @@ def test_a_devsel_that_the_program_sets_is_applied_once(on):
     assert result.values == [[[CUDA[1], CUDA[0]], None]]
 
 
-def test_one_set_after_the_import_is_applied_by_use_with_its_options(on):
+def test_a_devsel_set_after_the_import_is_applied_by_use_with_its_options(on):
     code = "import os, devsel, witness; witness.seen(); os.environ['DEVSEL'] = '2'; devsel.use({})"
     assert on("nvidia").python(code.format("") + "; witness.report()").values == [CARD]
     assert "turned off" in on("nvidia").python(code.format("respawn=False"), status=1).stderr
@@ -98,13 +98,13 @@ def test_one_set_after_the_import_is_applied_by_use_with_its_options(on):
         "DevicePoolExecutor('cuda:0').shutdown()",
     ],
 )
-def test_other_calls_say_that_they_ignore_it_until_then(on, call):
+def test_other_calls_warn_that_they_ignore_a_devsel_set_after_the_import(on, call):
     code = "import os, devsel; os.environ['DEVSEL'] = 'cuda:4-7,rank'; {}; devsel." + call
     assert "this call ignores it" in on("nvidia").python(code.format("pass")).stderr
     assert on("nvidia").python(code.format("devsel.use()")).stderr == ""
 
 
-def test_it_counts_inside_devsel_before_and_after(on):
+def test_numbers_count_inside_devsel_before_and_after_a_restart(on):
     result = on("nvidia").python(LATE, env={"DEVSEL": "cuda:7,6,5"})
     assert result.values == [{"cuda": [CUDA[5]]}]
 
@@ -138,13 +138,13 @@ def test_it_counts_inside_devsel_before_and_after(on):
     ],
     ids=lambda value: value[-24:],
 )
-def test_refusals(on, code, words):
+def test_a_restart_that_would_do_harm_is_refused_with_its_reason(on, code, words):
     (message,) = on("nvidia").python(REFUSED + code).values
     assert message.startswith("too late to select 'cuda:2': the cuda runtime has already started")
     assert words in message
 
 
-def test_a_thread_that_is_inside_devsel_counts_too(on):
+def test_a_thread_that_is_inside_devsel_forbids_a_restart(on):
     code = """
 import threading
 threading.Thread(target=lambda: [devsel.devices("cuda") for _ in range(10**9)], daemon=True).start()
@@ -207,7 +207,7 @@ def test_a_start_that_found_nothing_is_final_too(on):
     assert "loaded while every GPU was hidden" in on("nvidia").python(code).value
 
 
-def test_another_vendors_runtime_counts(on):
+def test_another_vendors_started_runtime_forces_a_restart(on):
     code = "import devsel, witness; witness.rocm(); devsel.use('cuda:2'); witness.report()"
     assert on("all-vendors").python(code).values == [CARD]
 
@@ -237,7 +237,7 @@ def test_a_variable_that_was_set_too_late_fools_nobody(on, machine, name, value)
     assert host.python(code).values == [host.witness(env={name: value})]
 
 
-def test_under_pytest_it_raises_and_the_run_goes_on(on):
+def test_under_pytest_a_late_use_raises_and_the_run_goes_on(on):
     host = on("intel")
     test = host.script(
         """

@@ -35,7 +35,7 @@ def test_run_leaves_the_arguments_and_the_signals_alone(on):
 @pytest.mark.parametrize(
     ("program", "status"), [("no-such-program", 127), ("", 127), ("/etc/passwd", 126), ("false", 1)]
 )
-def test_exit_statuses(on, command, program, status):
+def test_a_command_that_fails_or_cannot_run_gives_a_shells_status(on, command, program, status):
     assert "Traceback" not in on("none").devsel(command, "cpu", "--", program, status=status).stderr
 
 
@@ -52,7 +52,7 @@ def test_exit_statuses(on, command, program, status):
     ],
     ids=str,
 )
-def test_bad_usage(on, command, words):
+def test_bad_usage_exits_with_2(on, command, words):
     assert "Traceback" not in on("none").devsel(command, *words, status=2).stderr
 
 

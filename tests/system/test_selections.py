@@ -34,16 +34,16 @@ def check(result, case):
         assert (result.returncode, result.values) == (0, [case["sees"]]), result.stderr
 
 
-def test_use(on, case):
+def test_use_ends_on_the_expected_devices(on, case):
     result = on(case["machine"]).python(USE, case["selector"], env=case["env"])
     assert result.value == case.get("error", case.get("sees"))
 
 
-def test_hook(on, case):
+def test_devsel_ends_on_the_expected_devices(on, case):
     env = case["env"] | {"DEVSEL": case["selector"]}
     check(on(case["machine"]).run(sys.executable, "-m", "witness", env=env, status=None), case)
 
 
-def test_run(on, case):
+def test_run_ends_on_the_expected_devices(on, case):
     command = "run", case["selector"], "--", sys.executable, "-m", "witness"
     check(on(case["machine"]).devsel(*command, env=case["env"], status=None), case)

@@ -210,7 +210,7 @@ def test_released_json_keys_remain(on):
         ("0", "-", 127),
     ],
 )
-def test_exit_statuses(on, selector, program, status):
+def test_released_exit_statuses_remain(on, selector, program, status):
     assert on("nvidia").devsel("run", selector, "--", program, status=None).returncode == status
 
 

@@ -60,7 +60,7 @@ def test_each_use_gets_its_own_device_and_the_last_is_in_force(on):
     assert seen == ({} if in_force == "cpu" else cards(int(in_force[5:])))
 
 
-def test_nobody_who_looks_sees_half_a_selection(on):
+def test_a_thread_that_looks_never_sees_half_a_selection(on):
     result = run(
         on("nvidia"),
         f"""{HEAD}
@@ -76,7 +76,7 @@ def test_nobody_who_looks_sees_half_a_selection(on):
     assert result.value == []
 
 
-def test_nor_does_a_forked_child(on):
+def test_a_forked_child_never_sees_half_a_selection(on):
     result = run(
         on("nvidia"),
         f"""{HEAD}
@@ -93,7 +93,7 @@ def test_nor_does_a_forked_child(on):
     assert (len(result.values), set(result.values) - {"cpu", "cuda:1"}) == (200, set())
 
 
-def test_nor_a_worker_that_starts_meanwhile(on):
+def test_a_starting_worker_never_sees_half_a_selection(on):
     result = run(
         on("nvidia"),
         f"""{HEAD}
@@ -150,7 +150,7 @@ def test_a_fork_and_a_starting_worker_do_not_wait_for_each_other(on):
     assert result.value[0] in CUDA[:4]
 
 
-@pytest.mark.parametrize(
+ways_in = pytest.mark.parametrize(
     "enter",
     [
         "with shared as own:",
@@ -158,6 +158,9 @@ def test_a_fork_and_a_starting_worker_do_not_wait_for_each_other(on):
     ],
     ids=["with", "ExitStack"],
 )
+
+
+@ways_in
 def test_threads_that_enter_one_claim_object_each_release_their_own_card(on, enter):
     """The first thread leaves while the second stays. The third must get the first one's card."""
     result = run(
@@ -178,14 +181,15 @@ def test_threads_that_enter_one_claim_object_each_release_their_own_card(on, ent
     assert result.values == ["cuda:0", "cuda:1", "cuda:0"]
 
 
-def test_tasks_of_one_thread_that_enter_one_claim_object_each_release_their_own_card(on):
+@ways_in
+def test_tasks_of_one_thread_that_enter_one_claim_object_each_release_their_own_card(on, enter):
     result = run(
         on("nvidia-idle"),
-        """
-        import asyncio
+        f"""
+        import asyncio, contextlib
         shared = devsel.claim("cuda:0-1,free")
         async def hold(turns):
-            with shared:
+{textwrap.indent(enter, " " * 12)}
                 for _ in range(turns):
                     await asyncio.sleep(0)
                 witness.report(list(map(str, devsel.devices("cuda:0-1,free"))))

@@ -32,7 +32,7 @@ SLIPS = [
     "plan.layer == 'drivre'",
     "plan.leases = ()",
     "state.phase == 'choosen'",
-    "state.noting(paln=plan)",
+    "state.updated(paln=plan)",
     "term.pick == 'fre'",
     "Term('gpu', pick='bset')",
     "settings.bind_cpu",

@@ -94,7 +94,7 @@ def test_what_can_never_be_met_does_not_wait(on, selector):
 
 
 @pytest.mark.parametrize(("call", "own"), [("claim", "0.1"), ("DevicePoolExecutor", "0")])
-def test_nor_does_what_this_process_has_taken_for_itself(on, call, own):
+def test_a_claim_on_what_an_earlier_use_holds_does_not_wait(on, call, own):
     code = f"""
         import devsel
         devsel.use("xpu:{own},free")
@@ -106,7 +106,7 @@ def test_nor_does_what_this_process_has_taken_for_itself(on, call, own):
     assert "This process's own use() holds what is missing" in error
 
 
-def test_stress(on):
+def test_no_claim_is_doubled_leaked_or_starved_under_stress(on):
     """With a second user, if the tests run as root."""
     arguments = "--processes", 16, "--claims", 200, "--seed", 1, "--json"
     with on("nvidia-idle").open_to_other_users() as host:

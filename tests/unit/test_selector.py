@@ -51,7 +51,7 @@ from devsel._selector import parse
         ("[level_zero:gpu:0,1]", "xpu:gpu:0,1"),
     ],
 )
-def test_typed_forms(typed, meant):
+def test_a_selector_as_people_type_it_reads_as_the_clean_one(typed, meant):
     assert str(parse(typed)) == meant
 
 
@@ -99,7 +99,7 @@ def test_typed_forms(typed, meant):
         ("cuda\uff1a1\uff0c1", "         ^", "a device is named twice", "Name each device once."),
     ],
 )
-def test_refusals(typed, carets, fault, fix):
+def test_a_bad_selector_gets_carets_and_a_fix(typed, carets, fault, fix):
     with pytest.raises(SelectorError) as error:
         parse(typed)
     assert str(error.value) == f"{fault}\n    {typed}\n    {carets}\n{fix}"

@@ -26,8 +26,8 @@ class Names:
     """The lock names for the device that has `key`, inside `depth` claims of ancestors.
 
     files:  the files to lock, each with whether its lock is a shared one.
-    marks:  the marks that a holder sets.
-    rivals: the marks of which any one means that the device is claimed.
+    marks:  the names that a holder marks in the lock directory.
+    rivals: the names of which any one, if it is marked, means that the device is claimed.
     """
 
     def __init__(self, key: str, depth: int) -> None:
@@ -49,7 +49,7 @@ class Names:
 class Lease:
     """Tells a descendant that it is inside `depth` claims on the device that has `key`.
 
-    That is true for as long as somebody marks `token`, which is random.
+    The claim's holder marks `token`, a random name, so a descendant can tell if it still stands.
     """
 
     def __init__(self, key: str, depth: int, token: str) -> None:
@@ -59,6 +59,10 @@ class Lease:
 
     def __str__(self) -> str:
         return f"{self.key}={self.depth}/{self.token}"
+
+    @classmethod
+    def new(cls, key: str, depth: int) -> Lease:
+        return cls(key, depth, os.urandom(8).hex())
 
     @classmethod
     def parse(cls, text: str) -> Lease | None:
@@ -79,7 +83,7 @@ class Lease:
 
 
 class Lock:
-    """The hold on one device. Its last descriptor has the marks, and the others the files."""
+    """The hold on one device. The last descriptor holds the marks, and the others the files."""
 
     def __init__(self, lease: Lease, descriptors: Sequence[Descriptor]) -> None:
         self.lease: Final = lease
@@ -110,6 +114,7 @@ class Claim:
         return [str(lock.lease) for lock in self.locks]
 
     def is_held(self) -> bool:
+        """Whether no lock is lost. A pick that had to share its device gives a claim with none."""
         return all(lock.is_held() for lock in self.locks)
 
     def covers(self, device: Device) -> bool:
@@ -117,7 +122,7 @@ class Claim:
 
     def overlaps(self, device: Device) -> bool:
         """Whether a lock is held on this device, on its card, or on a part of it."""
-        parts = (lock for lock in self.locks if lock.lease.key.startswith(f"{key_of(device)}+"))
+        parts = (lock for lock in self.locks if lock.lease.key.startswith(f"{lock_key(device)}+"))
         return self.covers(device) or any(lock.is_held() for lock in parts)
 
     def copy(self, devices: Sequence[Device] | None = None) -> Claim:
@@ -153,7 +158,7 @@ class Claim:
         return [lock for lock in self.locks if any(map(lock.covers, devices))]
 
 
-def key_of(device: Device) -> str:
+def lock_key(device: Device) -> str:
     """`CARD` for a whole card, and `CARD+PART` for a part of one."""
     card = f"{device.backend}-{_escape(device.placement.card)}"
     return f"{card}+{_escape(device.placement.part)}" if device.placement.part else card
@@ -161,7 +166,7 @@ def key_of(device: Device) -> str:
 
 def enclosing_keys(device: Device) -> set[str]:
     """The keys under which a claim would cover this device: its own, and its card's."""
-    key = key_of(device)
+    key = lock_key(device)
     return {key, key.partition("+")[0]}
 
 

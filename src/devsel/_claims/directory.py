@@ -1,9 +1,4 @@
-"""The lock directory, in which other users may have put anything.
-
-A claim is kept twice: as a lock on a file in the directory, and as a *mark*, which is a shared lock
-on one byte of the directory itself. Anybody can ask about a mark without disturbing it, and a mark
-holds even if a cleaner removes the files. Only Linux has marks.
-"""
+"""The lock directory, in which other users may have put anything."""
 
 from __future__ import annotations
 

@@ -6,7 +6,8 @@ import os
 import sys
 import time
 
-from devsel._claims.claim import Claim, Lease, Lock, Names, enclosing_keys, key_of
+from devsel._claims import Refusal
+from devsel._claims.claim import Claim, Lease, Lock, Names, enclosing_keys, lock_key
 from devsel._claims.directory import UnusableError, try_lock
 from devsel._claims.queue import Queue
 
@@ -22,13 +23,13 @@ _GATE_PATIENCE = 0.5  # seconds
 
 
 class Ledger:
-    """`leases` are the ancestors' claims. `own` is a claim of this process that is no obstacle."""
+    """`leases` are the ancestors' claims. `reusable` is a claim that is no obstacle to it."""
 
-    def __init__(self, directory: Directory, leases: Sequence[str], own: Claim | None) -> None:
+    def __init__(self, directory: Directory, leases: Sequence[str], reusable: Claim | None) -> None:
         self.directory = directory
         self.queue = Queue(directory)
         self.faults: dict[Device, UnusableError] = {}  # The devices whose lock files are unusable.
-        self._own = own or Claim()
+        self._reusable = reusable or Claim()
         self._leases = list(filter(self._stands, filter(None, map(Lease.parse, leases))))
         self._names: dict[Device, Names] = {}
         self._gate: Descriptor | None = None
@@ -48,7 +49,7 @@ class Ledger:
         """The names under which this request would claim the device."""
         if device not in self._names:
             depth = max((lease.depth for lease in self._leases_on(device)), default=0)
-            self._names[device] = Names(key_of(device), depth)
+            self._names[device] = Names(lock_key(device), depth)
         return self._names[device]
 
     def is_claimed(self, device: Device) -> bool:
@@ -58,7 +59,7 @@ class Ledger:
         found: dict[Device, Obstacle] = dict.fromkeys(self.faults, "unusable")
         unclaimed = []
         for device in devices:
-            if self._own.covers(device):
+            if self._reusable.covers(device):
                 continue
             if self.is_claimed(device):
                 found[device] = "claimed"
@@ -70,16 +71,16 @@ class Ledger:
                 break
         return found
 
-    def take(self, devices: Iterable[Device]) -> Claim | Device:
-        """A claim on those that `own` does not cover, or else the first that would not lock."""
+    def take(self, devices: Iterable[Device]) -> Claim | Refusal:
+        """Lock all of these that the reusable claim does not cover, or else none of them."""
         claim = Claim()
         try:
             for device in devices:
-                if self._own.covers(device):
+                if self._reusable.covers(device):
                     continue
                 if (lock := self._lock(device)) is None:
                     claim.release()
-                    return device
+                    return Refusal(device, "unusable" if device in self.faults else "claimed")
                 claim.locks.append(lock)
         except BaseException:
             claim.release()
@@ -87,22 +88,20 @@ class Ledger:
         return claim
 
     def join(self, devices: Sequence[Device]) -> Claim | None:
-        """Hold the ancestors' claims on `devices` together with them, in case they end first.
+        """Keep outsiders off `devices` together with the ancestors, in case those end first.
 
-        None unless such a claim stands on every one of the devices.
+        None unless an ancestor's claim stands on every one of the devices.
         """
         if not all(map(self._leases_on, devices)):
             return None
-        leases = dict.fromkeys(lease for device in devices for lease in self._leases_on(device))
-        # Mark the devices, and then check that the ancestors had not let go just before. The tokens
-        # are marked only after that, since the check asks about them.
-        guard = self.directory.mark({m for lease in leases for m in lease.marks - {lease.token}})
-        try:
-            if not all(map(self._stands, leases)):
-                return None
-            return Claim(Lock(lease, [self.directory.mark(lease.marks)]) for lease in leases)
-        finally:
-            guard.close()
+        theirs = dict.fromkeys(lease for device in devices for lease in self._leases_on(device))
+        # The tokens are new, so that only this process's descendants count as inside this claim.
+        own = (Lease.new(lease.key, lease.depth) for lease in theirs)
+        claim = Claim(Lock(lease, [self.directory.mark(lease.marks)]) for lease in own)
+        if all(map(self._stands, theirs)):
+            return claim
+        claim.release()  # An ancestor let go before the marks were set.
+        return None
 
     def wait_for(self, devices: Iterable[Device]) -> None:
         """Join the queue for these devices, or stay in it."""
@@ -119,7 +118,8 @@ class Ledger:
     def enter_gate(self) -> None:
         """Let jobs choose one at a time, so that two half-taken sets cannot both fail.
 
-        The device locks exclude without it, so a job that is stopped inside is not waited for.
+        The device locks alone prevent double claims. So a job that is stopped inside the gate is
+        waited for only briefly.
         """
         self._refresh()
         try:
@@ -162,14 +162,16 @@ class Ledger:
         # An ancestor let go before the marks were set, so an outsider may have come in between.
         lock.release()
         self._refresh()
-        return None if self.is_claimed(device) else self._lock(device)
+        return self._lock(device)
 
     def _lock_names(self, names: Names) -> Lock | None:
-        lease = Lease(names.key, names.depth + 1, os.urandom(8).hex())
+        lease = Lease.new(names.key, names.depth + 1)
         opened: list[Descriptor] = []
         lock = None
         try:
-            if all(self._lock_file(name, shared, opened) for name, shared in names.files.items()):
+            has_files = all(self._lock_file(*file, opened) for file in names.files.items())
+            # A nested claim that has outlived its parent holds none of these files, only marks.
+            if has_files and not any(map(self.directory.is_marked, names.rivals)):
                 lock = Lock(lease, [*opened, self.directory.mark(lease.marks)])
         finally:
             if lock is None:

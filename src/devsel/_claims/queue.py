@@ -25,7 +25,7 @@ class Queue:
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self._earlier_namespace = _pid_namespace()
+        self._namespace = _pid_namespace()
         self._name: str | None = None
         self._ticket: Descriptor | None = None
         self._wants: set[str] = set()
@@ -78,8 +78,7 @@ class Queue:
         """Post a ticket. It is locked and filled under another name, since unlocked means dead."""
         unique = os.urandom(4).hex()
         name = (
-            self._name
-            or f"{_PREFIX}{time.time_ns():020}-{self._earlier_namespace}-{os.getpid()}-{unique}"
+            self._name or f"{_PREFIX}{time.time_ns():020}-{self._namespace}-{os.getpid()}-{unique}"
         )
         directory, ticket = self._directory.descriptor.number, None
         try:
@@ -128,7 +127,7 @@ class Queue:
         from devsel._host import processes
 
         fields = name.split("-")
-        is_in_this_namespace = len(fields) == 6 and fields[3] == self._earlier_namespace
+        is_in_this_namespace = len(fields) == 6 and fields[3] == self._namespace
         return is_in_this_namespace and processes.is_stopped(fields[4])
 
     def _remove(self, name: str) -> None:

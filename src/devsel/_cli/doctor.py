@@ -16,7 +16,7 @@ from devsel._claims import open_ledger
 from devsel._device import Device, shown
 from devsel._errors import DevselError
 from devsel._frameworks import torch_vendor
-from devsel._host import changed
+from devsel._host import with_changes
 from devsel._host.settings import OPTIONS, Settings, variable_of
 from devsel._resolver import find_devices
 from devsel._resolver.request import Context, Request
@@ -74,7 +74,9 @@ def doctor(*, as_json: bool) -> int:
 def _examine(given_env: dict[str, str]) -> Report:
     findings = list(_bad_options(given_env))
     # A bad option would stop every other check, so they then run with the defaults.
-    env = changed(given_env, dict.fromkeys(map(variable_of, OPTIONS))) if findings else given_env
+    env = (
+        with_changes(given_env, dict.fromkeys(map(variable_of, OPTIONS))) if findings else given_env
+    )
     context = Context(env)
     inventory = context.inventory
     devices = [device for device in shown(inventory.everything()) if device.backend != "cpu"]

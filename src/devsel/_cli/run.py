@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from devsel._host import changed
+from devsel._host import with_changes
 from devsel._process import report
 from devsel._process.apply import context_for_others
 from devsel._resolver import resolve
@@ -28,7 +28,7 @@ def run(selector: str, command: list[str], settings: Settings) -> int:
         if outcome.claim:
             outcome.claim.survive_exec()
         try:
-            return _become(command, changed(os.environ, outcome.plan.environment()))
+            return _become(command, with_changes(os.environ, outcome.plan.variables_to_write()))
         except (OSError, ValueError) as error:
             return cannot_run(command, error)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from devsel._claims import open_ledger
 from devsel._device import Device, Load, by_backend, shown
 from devsel._errors import DevselError, NoDeviceError
-from devsel._host import changed, processes
+from devsel._host import processes, with_changes
 from devsel._host.settings import Settings
 from devsel._process.apply import context_for_others
 from devsel._resolver import find_devices
@@ -99,9 +99,9 @@ def _hidden(name: str, inventory: Inventory) -> list[Row]:
     backend = _registry.get(name)
     for variable in (masks := backend.masks_in(env)):
         # Lifting one may bring another into force, which then shares the blame.
-        behind = backend.masks_in(changed(env, {variable: None}))
+        behind = backend.masks_in(with_changes(env, {variable: None}))
         lifted = [variable, *(other for other in behind if other not in masks)]
-        env = changed(env, dict.fromkeys(lifted))
+        env = with_changes(env, dict.fromkeys(lifted))
         wider = shown(Inventory(env).of(name))
         rows += [Row(d, hidden_by=lifted) for d in wider if d not in known]
         known = [*known, *wider]

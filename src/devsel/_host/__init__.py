@@ -36,7 +36,7 @@ def environment() -> dict[str, str]:
         return os.environ.copy()
 
 
-def changed(env: Environment, changes: Mapping[str, str | None]) -> dict[str, str]:
+def with_changes(env: Environment, changes: Mapping[str, str | None]) -> dict[str, str]:
     """A copy of `env` with `changes` made."""
     return {name: value for name, value in {**env, **changes}.items() if value is not None}
 

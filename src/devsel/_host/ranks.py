@@ -29,18 +29,18 @@ _LAUNCHERS = {
 class Rank:
     """One of several processes that a launcher has started on this machine.
 
-    variable: the launcher's variable that gave `index`.
-    size:     how many ranks this machine has, or None if the launcher does not say.
-    is_bound: whether the visible devices are this rank's alone, and so need no splitting.
+    variable:        the launcher's variable that gave `index`.
+    size:            how many ranks this machine has, or None if the launcher does not say.
+    has_own_devices: whether the visible devices are this rank's alone, and need no splitting.
     """
 
     def __init__(
-        self, variable: str, index: int, size: int | None, *, is_bound: bool = False
+        self, variable: str, index: int, size: int | None, *, has_own_devices: bool = False
     ) -> None:
         self.variable: Final = variable
         self.index: Final = index
         self.size: Final = size if size is not None and size > index else None
-        self.is_bound: Final = is_bound
+        self.has_own_devices: Final = has_own_devices
 
     def __str__(self) -> str:
         among = f" of {self.size}" if self.size else ""
@@ -51,16 +51,16 @@ class Rank:
         """Tells this rank from all others, a nested launcher's too. Records store this text."""
         return f"{self.variable}={self.index}/{self.size}"
 
-    def as_bound(self) -> Rank:
-        return Rank(self.variable, self.index, self.size, is_bound=True)
+    def with_own_devices(self) -> Rank:
+        return Rank(self.variable, self.index, self.size, has_own_devices=True)
 
     def position_among(self, device_count: int) -> int:
         """Which device this rank computes on, of those that it sees."""
-        return 0 if self.is_bound else self.index % device_count
+        return 0 if self.has_own_devices else self.index % device_count
 
     def share(self, devices: list[Device], count: int | None) -> list[Device]:
         """This rank's part of `devices`: `count` of them, or else an even share."""
-        if self.is_bound:
+        if self.has_own_devices:
             return devices[:count]
         if count or self.size is None or self.size > len(devices):
             each = count or 1
@@ -71,7 +71,7 @@ class Rank:
 
     def must_share(self, device_count: int, each: int = 1) -> bool:
         """Whether there are too few devices to give `each` to every rank."""
-        return not self.is_bound and (self.size or self.index + 1) * each > device_count
+        return not self.has_own_devices and (self.size or self.index + 1) * each > device_count
 
 
 def sharing_warning(rank: Rank, devices: Sequence[Device], *, launcher_picked: bool) -> str:
@@ -111,7 +111,7 @@ def _slurm_rank(env: Environment) -> Rank | None:
     size = _tasks_on_node(layout, _number(env, "SLURM_NODEID") or 0)
     bound = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
     unbound = any("none" in env.get(name, "") for name in ("SLURM_GPU_BIND", "SLURM_TRES_BIND"))
-    return Rank("SLURM_LOCALID", index, size, is_bound=bound and not unbound)
+    return Rank("SLURM_LOCALID", index, size, has_own_devices=bound and not unbound)
 
 
 def _tasks_on_node(layout: str, node: int) -> int | None:

@@ -1,5 +1,10 @@
 """This process: the selection that it is under, and changing that.
 
+The *allocation* is the devices that the process could see before its first use(), as left by a
+scheduler, a parent or DEVSEL. Every number in a selector counts inside it, and no selection leaves
+it. The plan *in force* is the one that the environment now shows. To *restart* is to execute the
+process again, which the manual and the options call a respawn.
+
 This file applies DEVSEL before the program runs, from the start-up hook or at `import devsel`.
 
     use        devsel.use(), which is `decide` and then `apply` or `keep`
@@ -21,12 +26,16 @@ import sys
 from devsel import _host
 from devsel._process import beginning  # noqa: F401 (It must see the process before the program runs.)
 
-#: The DEVSEL that devsel's own command found, and removed. It must work in order to mend a bad one.
+#: The DEVSEL that the `devsel` command found and removed. The command must run even if that is bad.
 selector_set_aside: str | None = None
 
 
 def on_import() -> None:
-    """The hook hides DEVSEL from this, and calls `from_hook` once devsel is whole."""
+    """Resume after a restart, and then apply DEVSEL if the start-up hook has not.
+
+    The hook (`_devsel_boot`) runs only if DEVSEL is set, or in a launcher's rank. It takes DEVSEL
+    out of the environment while it imports devsel, and calls `from_hook` afterwards.
+    """
     if "_DEVSEL_RESPAWN" in os.environ:
         from devsel._process.restart import resume
 
@@ -36,7 +45,8 @@ def on_import() -> None:
 
 
 def from_hook() -> None:
-    """The hook runs part-way through `site`, and torch or pynvml may lie in a later folder."""
+    """Apply DEVSEL for the start-up hook."""
+    # The hook runs part-way through `site`, and torch or pynvml may lie in a later folder.
     later = _folders_still_to_come()
     sys.path += later
     try:

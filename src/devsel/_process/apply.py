@@ -36,20 +36,21 @@ def apply(request: Request, state: State, context: Context, call: Call | None) -
             after = state.chosen(plan, outcome.claim, variables, env)
         report.warn([*outcome.warnings, *_warnings(plan, state, context)])
         if outcome.claim:
-            outcome.claim.survive_exec()
+            outcome.claim.survive_exec()  # For a restart, or an exec of the program's own.
 
         if why := _why_too_late(plan, context):
             from devsel._process.restart import restart
 
+            # This never returns: it executes the process again, or raises.
             restart(after, variables, why=why, selector=outcome.selector, settings=settings)
 
         binding = report.binding(plan, settings)
         report.mapping(outcome.selector, plan, outcome.rank, settings)
         if call:
-            after, variables = call.note(plan, after, variables)
+            after, variables = call.add_to(plan, after, variables)
         backends = involved(plan.devices, context.inventory) if plan.hides or plan.changes else []
         commit(after, variables, binding=binding, in_time_for=backends)
-        outcome.keep_claim()
+        outcome.hand_over_claim()  # The state has it now.
     return plan
 
 
@@ -60,7 +61,7 @@ def apply_variable(state: State, env: Environment, settings: Settings) -> None:
     in_force = state.plan_in_force(env) if state.has_restarted else None
     if in_force and in_force.owner.request_key == request.key:
         # The program sets DEVSEL itself, was restarted for it, and has now set it once more.
-        commit(state, {"DEVSEL": state.passed_on})
+        commit(state, {"DEVSEL": state.child_selector})
         return
     if context.inherited and context.inherited.child_selector == text:
         # A launcher left this for its ranks. Their own use() may repeat the launcher's selector.
@@ -69,7 +70,7 @@ def apply_variable(state: State, env: Environment, settings: Settings) -> None:
 
 
 def context_of(state: State, env: Environment) -> Context:
-    return Context(env, state.baseline, state.use_claim)
+    return Context(env, state.baseline, state.claim_of_use)
 
 
 def context_for_others() -> Context:
@@ -82,11 +83,12 @@ def context_for_others() -> Context:
 
 
 def _variables_to_write(plan: Plan, context: Context) -> Changes:
-    variables = plan.environment()
+    variables = plan.variables_to_write()
     if plan.hides:
         return variables
-    # Children see every device, and need the record only to repeat a pick or to replace another.
-    if not plan.owner.depends_on_rank and notes.RECORD not in context.current_env:
+    # Nothing is hidden, so a record is written only for two reasons: to tell children what a pick
+    # came to, or to replace an earlier record.
+    if not plan.owner.has_pick and notes.RECORD not in context.current_env:
         variables[notes.RECORD] = None
     # A launcher that chooses a device for itself must still pass its split on.
     if context.inherited and not context.rank:
@@ -99,11 +101,15 @@ def _why_too_late(plan: Plan, context: Context) -> str | None:
         return None
     names = filter(context.inventory.is_present, involved(plan.devices, context.inventory))
     backends = map(_registry.get, names)
-    return _runtimes.why_too_late(backends, plan.devices, plan.variables, context.current_env)
+    return _runtimes.why_too_late(
+        backends, plan.devices, plan.backend_variables, context.current_env
+    )
 
 
 def _warnings(plan: Plan, state: State, context: Context) -> Iterator[str]:
-    moves = any(context.current_env.get(name) != value for name, value in plan.variables.items())
+    moves = any(
+        context.current_env.get(name) != value for name, value in plan.backend_variables.items()
+    )
     if moves and "multiprocessing" in sys.modules:
         from devsel._process.children import workers_out_of_reach
 

@@ -10,11 +10,11 @@ import sys
 
 from devsel._device import Device, Placement, identity
 from devsel._errors import NoDeviceError
-from devsel._host import changed, notes
+from devsel._host import notes, with_changes
 from devsel._host.notes import DamagedError, checked, optional
 from devsel._process import report
 from devsel._resolver import resolve
-from devsel._resolver.request import Request, key_of
+from devsel._resolver.request import Request, request_key
 from devsel._text import listed
 
 TYPE_CHECKING = False
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     # A call is known by its file and line. Calls with hide=False may each have another device, so
     # they are also known by a checksum of the request, and the identities that they gave are noted.
-    # None are noted if like calls gave unlike devices.
+    # The list is empty if the same call has returned different devices.
     Calls: TypeAlias = dict[tuple[str, int | None], list[tuple[str, str]]]
 
 _MOST_CALLS = 64  # They travel in a variable, whose size is limited.
@@ -78,7 +78,7 @@ class Call:
             report.warn([f"{fault}, and gets {listed(plan.devices)}. {fix}"])
         return plan
 
-    def note(self, plan: Plan, state: State, variables: Changes) -> tuple[State, Changes]:
+    def add_to(self, plan: Plan, state: State, variables: Changes) -> tuple[State, Changes]:
         """The state and the variables to commit, with this call and its result added to them."""
         calls = dict(state.calls)
         gave = [] if self._hide else [identity(device) for device in plan.devices]
@@ -86,16 +86,17 @@ class Call:
             calls[self._key] = []  # A worker could not tell which of the results is meant.
         elif len(calls) < _MOST_CALLS:
             calls[self._key] = gave
-        if notes.RECORD in changed(self._env, variables):  # Otherwise a worker may select anew.
+        # Without a record nothing is hidden or picked, and a worker can simply repeat the call.
+        if notes.RECORD in with_changes(self._env, variables):
             newest = dict(list((self._ancestors | calls).items())[-_MOST_CALLS:])
             variables = variables | {notes.CALLS: notes.pack(newest)}
-        return state.noting(calls=calls), variables
+        return state.updated(calls=calls), variables
 
 
 def _checksum(value: object) -> int:
     import binascii
 
-    return 0 if value is None else binascii.crc32(ascii(key_of(value)).encode())
+    return 0 if value is None else binascii.crc32(ascii(request_key(value)).encode())
 
 
 def _decode(note: dict[Any, Any]) -> Calls:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from devsel._host.ranks import local_rank
-from devsel._plan import inherited_plan
+from devsel._plan import recorded_plan
 from devsel.backends import _registry
 from devsel.backends._names import TORCHRUN_MASK
 
@@ -39,10 +39,10 @@ def workers_out_of_reach() -> Iterator[str]:
 
 def virtual_ranks_unheeded(env: Environment) -> Iterator[str]:
     """A warning if torchrun has told its ranks apart by a variable that their runtime ignores."""
-    if local_rank(env) is None or (plan := inherited_plan(env)) is None:
+    if local_rank(env) is None or (plan := recorded_plan(env)) is None:
         return
     backend = plan.devices[plan.position].backend
-    if env.get(TORCHRUN_MASK) == plan.variables.get(TORCHRUN_MASK) or backend == "cpu":
+    if env.get(TORCHRUN_MASK) == plan.backend_variables.get(TORCHRUN_MASK) or backend == "cpu":
         return
     if backend in _registry.accelerators() and TORCHRUN_MASK in _registry.get(backend).masks_in(
         env

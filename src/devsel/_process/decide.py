@@ -36,24 +36,25 @@ def decide(
     if in_force is None or in_force.owner.request_key != request.key:
         return Apply(request)
 
-    # From here on, the request is the one that made the plan in force. If this process's own use()
-    # did not make that plan, it came from DEVSEL or a parent, and is now the allocation.
-    is_allocation = state.phase != "chosen"
-    if is_allocation and rank and in_force.child_selector:
+    # From here on, the request is the one that made the plan in force.
+    came_from_outside = state.phase != "chosen"  # From DEVSEL or a parent, and not from a use().
+    if came_from_outside and rank and in_force.child_selector:
         # The process has become a rank since it started, and has yet to take its share.
         return Apply(request.restated(in_force.child_selector))
-    if not request.is_bare and _would_give_more(state, in_force, request, rank):
+    if not request.is_bare and _must_resolve_again(state, in_force, request, rank):
         return Apply(request)
 
     layer = request.settings.layer if request.hide else "unhidden"
-    # Devices outside the allocation cannot be shown again, and either layer hides them. So only a
-    # request for the driver layer adds anything to an allocation that hides.
-    if layer == in_force.layer or (is_allocation and in_force.hides and layer != "driver"):
+    if layer == in_force.layer:
+        return Keep(in_force)  # A plain repeat. The use() of a restarted process ends here too.
+    if not came_from_outside:
+        return Apply(request)
+    if in_force.hides and layer != "driver":
+        # What was hidden from outside stays hidden, so there is nothing to show or to hide. Only
+        # the driver layer has one more variable to write.
         return Keep(in_force)
-    if is_allocation:
-        # The selector counted in the parent's allocation, so match the devices by identity.
-        return Apply(request.restated(in_force))
-    return Apply(request)
+    # The selector counted in the parent's allocation, so match the devices by identity.
+    return Apply(request.restated(in_force))
 
 
 def repeats_an_unclaimed_free(state: State, in_force: Plan, request: Request) -> bool:
@@ -61,16 +62,16 @@ def repeats_an_unclaimed_free(state: State, in_force: Plan, request: Request) ->
     return (
         request.picks_free
         and in_force.owner.request_key == request.key
-        and in_force.owner.depends_on_rank
+        and in_force.owner.has_pick
         and any(device.backend != "cpu" for device in in_force.devices)
         and not state.holds_a_claim()
     )
 
 
-def _would_give_more(state: State, in_force: Plan, request: Request, rank: Rank | None) -> bool:
+def _must_resolve_again(state: State, in_force: Plan, request: Request, rank: Rank | None) -> bool:
     """Whether the same request, if resolved again, would give other devices or another claim."""
     owner = in_force.owner
-    if owner.depends_on_rank and owner.rank_tag != (rank.tag if rank else None):
+    if owner.has_pick and owner.rank_tag != (rank.tag if rank else None):
         return True
     if request.source and request.source.leases:
         return request.source.leases != in_force.leases

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from devsel._host import changed, notes
+from devsel._host import notes, with_changes
 from devsel._host.ranks import local_rank, sharing_warning
 from devsel._host.settings import Settings
 from devsel._process import report
@@ -12,28 +12,40 @@ from devsel.backends import _registry
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from devsel._host import Changes, Environment
+    from devsel._host.ranks import Rank
     from devsel._plan import Plan
     from devsel._process.calls import Call
     from devsel._process.state import State
 
 
 def current() -> Plan | None:
+    """The plan in force. A rank's first call also reports its device, and binds its CPUs."""
     state, env = snapshot()
     if (found := state.plan_in_force(env)) is None:
         return None
-    plan, variables = _take_seat(found, env)
-    binding = report.binding(plan, Settings(env)) if plan is not found else None
+    rank = local_rank(env)
+    plan = found.seen_by(rank)
     with no_commits():
-        if plan is not state.plan and snapshot()[0] is state:  # Else a use() came first.
-            commit(state.noting(plan=plan), variables, binding=binding)
+        if plan is state.plan or snapshot()[0] is not state:  # Noted already, or out of date.
+            return plan
+        commit(state.updated(plan=plan), _notes_for(plan, found, env))
+    # The commit has changed no device. It comes first here, since a log handler may call this.
+    if rank and plan is not found:
+        settings = Settings(env)
+        _report_seat(plan, rank, settings)
+        if binding := report.binding(plan, settings):
+            binding.apply()
     return plan
 
 
 def keep(found: Plan, settings: Settings, state: State, env: Environment, call: Call) -> Plan:
     """End a use() that has no devices to change."""
-    plan, variables = _take_seat(found, env)
+    rank = local_rank(env)
+    plan = found.seen_by(rank)
+    if rank and plan is not found:
+        _report_seat(plan, rank, settings)
     binding = report.binding(plan, settings)
-    after, variables = call.note(plan, state.noting(plan=plan), variables)
+    after, variables = call.add_to(plan, state.updated(plan=plan), _notes_for(plan, found, env))
     commit(after, variables, binding=binding)
     return plan
 
@@ -41,22 +53,22 @@ def keep(found: Plan, settings: Settings, state: State, env: Environment, call: 
 def begin_worker(variables: Changes, *, bind_cpus: bool = False) -> None:
     """Complete the environment of a new worker, whose runtimes have not read it yet."""
     state, env = snapshot()
-    plan = state.plan_in_force(changed(env, variables))
+    plan = state.plan_in_force(with_changes(env, variables))
     binding = report.binding(plan, Settings({}, bind_cpus=bind_cpus)) if plan else None
     every_backend = [*_registry.BUILT_IN, *_registry.accelerators()]
-    commit(state, variables, binding=binding, in_time_for=every_backend)
+    commit(state.updated(plan=plan), variables, binding=binding, in_time_for=every_backend)
 
 
-def _take_seat(found: Plan, env: Environment) -> tuple[Plan, Changes]:
-    """When a launcher's plan first reaches one of its ranks, that rank reports its own device.
-
-    The record is then written again with the seat, so that its children do not report too.
-    """
-    rank = local_rank(env)
-    plan = found.seen_by(rank)
-    if rank is None or plan is found:
-        return plan, {}
-    report.mapping("inherited", plan, rank, Settings(env))
+def _report_seat(plan: Plan, rank: Rank, settings: Settings) -> None:
+    """When a launcher's plan first reaches one of its ranks, that rank says which device it has."""
+    report.mapping("inherited", plan, rank, settings)
     if rank.must_share(len(plan.devices)) and plan.devices[plan.position].backend != "cpu":
         report.warn([sharing_warning(rank, plan.devices, launcher_picked=plan.is_launchers_pick)])
-    return plan, {notes.RECORD: plan.environment()[notes.RECORD]}
+
+
+def _notes_for(plan: Plan, found: Plan, env: Environment) -> Changes:
+    """Tell children of a new seat, so that they do not report it again, and of a joined claim."""
+    if plan is found and ",".join(plan.leases) == env.get(notes.LEASES, ""):
+        return {}
+    variables = plan.variables_to_write()
+    return {name: variables[name] for name in (notes.RECORD, notes.LEASES)}

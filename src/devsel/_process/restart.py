@@ -1,8 +1,11 @@
 """Executing this process again, because a runtime has started on other devices.
 
-`restart` ends the first life. The second begins with the plan already in its environment, and
-`resume` gives it back the state. When the program reaches its use() again, that finds its own
-request in force, and keeps it.
+Three things cross the exec. The plan travels in the variables that `commit` would have written,
+`_DEVSEL_RECORD` among them. The claim stays locked throughout, since its descriptors stay open. The
+rest of the state, with those descriptors' numbers, travels in `_DEVSEL_RESPAWN`.
+
+In the second life, `import devsel` calls `resume`, which takes up that state. When the program
+reaches its use() again, `decide` finds the same request in the record, and keeps the plan.
 """
 
 from __future__ import annotations
@@ -57,7 +60,7 @@ def _first_hazard(state: State, settings: Settings) -> Hazard | None:
         return "respawn is turned off", hazards.SELECT_EARLIER
     if state.has_restarted:
         return "the program has been restarted once already", hazards.SELECT_EARLIER
-    if state.calls:
+    if state.calls:  # The earlier use() would run first again, and undo this selection.
         return (
             "a restart would only repeat the earlier use()",
             "Select once, or run the other work with devsel.DevicePoolExecutor.",
@@ -69,7 +72,7 @@ def _execute_again(variables: Changes) -> NoReturn:
     """Begin as this process began, so that nothing that the program has done is applied twice."""
     flush_output()
     # Use the first environment, since runtimes write variables of their own into the current one.
-    env = _host.changed(_host.starting_environment() or beginning.ENVIRONMENT, variables)
+    env = _host.with_changes(_host.starting_environment() or beginning.ENVIRONMENT, variables)
     here = beginning.working_directory()
     try:
         if beginning.STDIN_OFFSET is not None:
@@ -104,8 +107,8 @@ def _encode(state: State) -> dict[str, object]:
         "pid": os.getpid(),
         "phase": state.phase,
         "baseline": dict(state.baseline),
-        "passed_on": state.passed_on,
-        "use_claim": state.use_claim.stored() if state.use_claim else None,
+        "child_selector": state.child_selector,
+        "claim_of_use": state.claim_of_use.stored() if state.claim_of_use else None,
         "lifelong_claims": [claim.stored() for claim in state.lifelong_claims],
     }
 
@@ -116,8 +119,8 @@ def _decode(note: dict[Any, Any]) -> State | None:
     return State(
         "chosen" if note["phase"] == "chosen" else "allocated",
         baseline=checked_changes(note["baseline"]),
-        passed_on=optional(note["passed_on"], str),
-        use_claim=None if note["use_claim"] is None else _claim(note["use_claim"]),
+        child_selector=optional(note["child_selector"], str),
+        claim_of_use=None if note["claim_of_use"] is None else _claim(note["claim_of_use"]),
         lifelong_claims=[_claim(stored) for stored in note["lifelong_claims"]],
         has_restarted=True,
     )

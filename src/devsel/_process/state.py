@@ -7,7 +7,7 @@ import os
 import sys
 
 from devsel import _host
-from devsel._plan import inherited_plan
+from devsel._plan import recorded_plan
 from devsel._text import is_blank
 from devsel.backends import _runtimes
 
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from devsel._process.calls import Calls
 
     # fresh      Nothing was applied in this process. It may be under a parent's plan.
-    # allocated  DEVSEL was applied. Its devices are the allocation, which use() counts inside.
-    # chosen     use() has applied a request. Later calls count from where that first one did.
+    # allocated  DEVSEL was applied, and its devices are now the allocation.
+    # chosen     use() has applied a request. The allocation stays what it was before that.
     Phase: TypeAlias = Literal["fresh", "allocated", "chosen"]
 
 
@@ -34,9 +34,9 @@ class State:
 
     plan:            the last one that was applied or found here. It may no longer hold.
     baseline:        the variables as they were before the first use() wrote to them.
-    use_claim:       the claim of the last use(), which the next use() replaces.
+    claim_of_use:    the claim of the last use(), which the next use() replaces.
     lifelong_claims: the claims on the allocation, which end with the process.
-    passed_on:       the DEVSEL that is meant for this process's ranks, and not for itself.
+    child_selector:  the DEVSEL that is meant for this process's ranks, and not for itself.
     calls:           the use() calls that have returned.
     """
 
@@ -46,32 +46,34 @@ class State:
         *,
         plan: Plan | None = None,
         baseline: Mapping[str, str | None] | None = None,
-        use_claim: Claim | None = None,
+        claim_of_use: Claim | None = None,
         lifelong_claims: Sequence[Claim] = (),
-        passed_on: str | None = None,
+        child_selector: str | None = None,
         calls: Calls | None = None,
         has_restarted: bool = False,
     ) -> None:
         self.phase: Final = phase
         self.plan: Final = plan
         self.baseline: Final = baseline or {}
-        self.use_claim: Final = use_claim
+        self.claim_of_use: Final = claim_of_use
         self.lifelong_claims: Final = lifelong_claims
-        self.passed_on: Final = passed_on
+        self.child_selector: Final = child_selector
         self.calls: Final = calls or {}
         self.has_restarted: Final = has_restarted
 
     def holds_a_claim(self) -> bool:
-        return any(claim and claim.is_held() for claim in (self.use_claim, *self.lifelong_claims))
+        return any(
+            claim and claim.is_held() for claim in (self.claim_of_use, *self.lifelong_claims)
+        )
 
     def plan_in_force(self, env: Environment) -> Plan | None:
-        """This process's own plan if `env` still shows its devices, or else an inherited one."""
-        return self.plan if self.plan and self.plan.holds_in(env) else inherited_plan(env)
+        """This process's own plan if `env` still shows its devices, or else the recorded one."""
+        return self.plan if self.plan and self.plan.holds_in(env) else recorded_plan(env)
 
     def pending_selector(self, env: Environment) -> str | None:
         """A DEVSEL that this process has still to apply."""
         text = env.get("DEVSEL", "")
-        return None if is_blank(text) or text == self.passed_on else text
+        return None if is_blank(text) or text == self.child_selector else text
 
     def allocated(self, plan: Plan, claim: Claim | None, variables: Changes) -> State:
         """The state once DEVSEL has written `variables`."""
@@ -79,7 +81,7 @@ class State:
             "allocated",
             plan=plan,
             lifelong_claims=[*self.lifelong_claims, *([claim] if claim else [])],
-            passed_on=variables["DEVSEL"],
+            child_selector=variables["DEVSEL"],
             calls=self.calls,
             has_restarted=self.has_restarted,
         )
@@ -93,14 +95,14 @@ class State:
             "chosen",
             plan=plan,
             baseline={**overwritten, **self.baseline},
-            use_claim=claim,
+            claim_of_use=claim,
             lifelong_claims=self.lifelong_claims,
-            passed_on=variables["DEVSEL"],
+            child_selector=variables["DEVSEL"],
             calls=self.calls,
             has_restarted=self.has_restarted,
         )
 
-    def noting(
+    def updated(
         self,
         *,
         plan: Plan | None = None,
@@ -112,15 +114,15 @@ class State:
             self.phase,
             plan=plan or self.plan,
             baseline=self.baseline,
-            use_claim=self.use_claim,
+            claim_of_use=self.claim_of_use,
             lifelong_claims=[*self.lifelong_claims, *([lifelong_claim] if lifelong_claim else [])],
-            passed_on=self.passed_on,
+            child_selector=self.child_selector,
             calls=calls or self.calls,
             has_restarted=self.has_restarted,
         )
 
 
-class _Process:
+class _ThisProcess:
     """The state in force, and the locks around it."""
 
     def __init__(self, state: State) -> None:
@@ -131,13 +133,13 @@ class _Process:
         self.writing = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
 
 
-_process = _Process(State())
+_this = _ThisProcess(State())
 
 
 def snapshot() -> tuple[State, dict[str, str]]:
     """The state and the environment, as of one moment."""
     with _host.indivisible:
-        return _process.state, os.environ.copy()
+        return _this.state, os.environ.copy()
 
 
 def commit(
@@ -153,7 +155,7 @@ def commit(
 
     It cannot fail. Whatever can fail or warn comes before it, so a failed call changes nothing.
     """
-    with _process.writing, _host.indivisible:
+    with _this.writing, _host.indivisible:
         for name, value in variables.items():
             if value is None:
                 os.environ.pop(name, None)
@@ -161,26 +163,26 @@ def commit(
                 os.environ[name] = value
         if in_time_for:
             _runtimes.settle(in_time_for, os.environ.copy())
-        replaced, _process.state = _process.state.use_claim, state
-        if replaced and replaced is not state.use_claim:
+        replaced, _this.state = _this.state.claim_of_use, state
+        if replaced and replaced is not state.claim_of_use:
             replaced.release()
     if binding:
         binding.apply()
 
 
 def one_selection_at_a_time() -> AbstractContextManager[object]:
-    return _process.selecting
+    return _this.selecting
 
 
 def no_commits() -> AbstractContextManager[object]:
     """A block during which no other thread commits."""
-    return _process.writing
+    return _this.writing
 
 
 def _begin_forked_child() -> None:
     """A child keeps no claim, and its parent's selection becomes its allocation."""
-    global _process
-    _process = _Process(State(plan=_process.state.plan, passed_on=_process.state.passed_on))
+    global _this
+    _this = _ThisProcess(State(plan=_this.state.plan, child_selector=_this.state.child_selector))
 
 
 if sys.platform != "win32":

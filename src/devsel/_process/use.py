@@ -35,7 +35,8 @@ def use_in_this_process(value: object, default: object, settings: Settings, *, h
         joined = None
         if in_force and repeats_an_unclaimed_free(state, in_force, request):
             joined = _join_parents_claim(in_force, context)
-            state = state.noting(lifelong_claim=joined)
+        if in_force and joined:
+            state, in_force = state.updated(lifelong_claim=joined), in_force.inside(joined.leases)
         try:
             match decide(state, in_force, request, context.rank):
                 case Keep(plan):

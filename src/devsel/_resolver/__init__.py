@@ -1,6 +1,7 @@
-"""The waist of devsel: a request and a context go in, and a plan comes out.
+"""The resolver: a request and a context go in, and a plan comes out.
 
-Every way in calls `resolve`. It changes nothing in this process, and it runs forward only:
+Every entry point calls `resolve`. It may wait, and may take a claim, but it writes no variable and
+none of this process's state. No step calls back into an earlier one:
 
     request     what the caller gave                  ->  a selector
     inventory   each term of a choice                 ->  its candidates
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 class Outcome:
     """A request's plans, the claim behind them, and how they came about.
 
-    As a context manager it releases the claim at the end, unless `keep_claim` has been called.
+    As a context manager it releases the claim at the end, unless `hand_over_claim` was called.
 
     plans:       one for each worker, or else just one.
     passed_over: the earlier choices of the selector, which could not be met.
@@ -57,7 +58,7 @@ class Outcome:
         self.rank: Final = rank
         self.passed_over: Final = passed_over
         self.warnings: Final = warnings
-        self._is_claim_kept = False
+        self._is_handed_over = False
 
     @property
     def plan(self) -> Plan:
@@ -67,16 +68,16 @@ class Outcome:
     def claim(self) -> Claim | None:
         return self.met.claim
 
-    def keep_claim(self) -> Claim | None:
-        """Take the claim out of the `with` block. Releasing it is then up to the caller."""
-        self._is_claim_kept = True
+    def hand_over_claim(self) -> Claim | None:
+        """Let the claim outlive the `with` block. Releasing it is then up to the caller."""
+        self._is_handed_over = True
         return self.claim
 
     def __enter__(self) -> Outcome:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self.claim and not self._is_claim_kept:
+        if self.claim and not self._is_handed_over:
             self.claim.release()
 
 
@@ -157,10 +158,10 @@ def _with_earlier_claim(met: Met, request: Request, context: Context) -> Met:
 
     Without hiding, those are all of them, since the earlier devices may still be in use.
     """
-    if request.purpose != "use" or context.own_claim is None:
+    if request.purpose != "use" or context.claim_of_use is None:
         return met
     devices = met.devices(context.rank_for(request.source))
-    claim = context.own_claim.copy(devices if request.hide else None)
+    claim = context.claim_of_use.copy(devices if request.hide else None)
     claim.locks += met.claim.locks if met.claim else []
     return Met(met.verdicts, claim, met.warnings)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from devsel._claims import open_ledger
-from devsel._device import Device, by_backend
+from devsel._claims import Refusal, open_ledger
+from devsel._device import by_backend
 from devsel._errors import DevselError, NoDeviceError
 from devsel._resolver.attempt import Busy, Met
 from devsel._selector.pick import Facts, could_be_met, is_worth_waiting_for, pick
@@ -15,7 +15,7 @@ from devsel.backends import _registry
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from devsel._claims.ledger import Ledger
-    from devsel._device import Obstacle
+    from devsel._device import Device, Obstacle
     from devsel._resolver.request import Context, Request
     from devsel._selector.match import Match, Verdict
 
@@ -88,7 +88,7 @@ class Picker:
                 context.numbering_env,
                 create=will_claim,
                 leases=context.leases_for(request.source),
-                own=context.own_claim if request.purpose == "use" else None,
+                reusable=context.claim_of_use if request.purpose == "use" else None,
             )
         except DevselError as error:
             if will_claim and any(match.term.pick == "free" for match in matches):
@@ -122,9 +122,10 @@ class Picker:
                 device for device in taken if obstacles.get(device) in ("claimed", "unusable")
             ]
             result = ledger.take(device for device in taken if device not in shared)
-            if not isinstance(result, Device):
+            if isinstance(result, Refusal):
+                refused[result.device] = result.obstacle
+            else:
                 return Met(picked.verdicts, result, self._warnings + self._on_sharing(shared))
-            refused[result] = "unusable" if result in ledger.faults else "claimed"
 
     def _on_sharing(self, shared: list[Device]) -> list[str]:
         faults = self._facts.lock_faults

@@ -6,9 +6,9 @@ import sys
 
 from devsel._device import Device, by_backend, identity
 from devsel._errors import SelectorError
-from devsel._host import changed, notes
+from devsel._host import notes, with_changes
 from devsel._host.ranks import local_rank
-from devsel._plan import Plan, inherited_plan
+from devsel._plan import Plan, recorded_plan
 from devsel._resolver.inventory import Inventory
 from devsel._selector import LARGEST, parse
 from devsel._selector.terms import Choice, Selector, Term
@@ -88,29 +88,29 @@ class Context:
     """All that the resolver knows of the calling process. It never reads `os.environ` itself.
 
     current_env:   the environment as it is now.
-    numbering_env: the environment that numbers count in. It is `current_env` with the `baseline`
-                   put back: the variables as they were before this process's first use().
-    inventory:     the devices that `numbering_env` shows, which are the allocation.
-    inherited:     the plan that DEVSEL or a parent made that allocation with, if any.
-    own_claim:     the claim of this process's last use().
+    numbering_env: the environment as it was before this process's first use(), which is
+                   `current_env` with the `baseline` put back. `cuda:1` is its second device.
+    inventory:     the devices that `numbering_env` shows. They are called the allocation.
+    inherited:     the plan with which DEVSEL or a parent made that allocation, if one did.
+    claim_of_use:  the claim of this process's last use().
     """
 
     def __init__(
         self,
         current_env: Environment,
         baseline: Mapping[str, str | None] | None = None,
-        own_claim: Claim | None = None,
+        claim_of_use: Claim | None = None,
     ) -> None:
         self.current_env: Final = current_env
-        self.numbering_env: Final = changed(current_env, baseline or {})
+        self.numbering_env: Final = with_changes(current_env, baseline or {})
         self.inventory: Final = Inventory(self.numbering_env)
-        self.inherited: Final = inherited_plan(self.numbering_env)
-        self.rank: Final = _bound_by(self.inherited, local_rank(self.numbering_env))
-        self.own_claim: Final = own_claim
+        self.inherited: Final = recorded_plan(self.numbering_env)
+        self.rank: Final = _owning(self.inherited, local_rank(self.numbering_env))
+        self.claim_of_use: Final = claim_of_use
 
     def rank_for(self, source: Plan | None) -> Rank | None:
         """The rank, for a request that names the devices of `source`."""
-        return _bound_by(source, self.rank)
+        return _owning(source, self.rank)
 
     def leases_for(self, source: Plan | None) -> Sequence[str]:
         """The claims that a request lies inside: those of its source, or else the inherited."""
@@ -119,12 +119,12 @@ class Context:
         return notes.split_leases(self.numbering_env.get(notes.LEASES, ""))
 
 
-def _bound_by(plan: Plan | None, rank: Rank | None) -> Rank | None:
-    """Devices that are already this rank's alone are not split among the ranks again."""
-    return rank.as_bound() if rank and plan and plan.is_private_to(rank.tag) else rank
+def _owning(plan: Plan | None, rank: Rank | None) -> Rank | None:
+    """The rank, marked if `plan` gave the devices to it alone. Those are not split again."""
+    return rank.with_own_devices() if rank and plan and plan.is_private_to(rank.tag) else rank
 
 
-def key_of(value: object) -> str:
+def request_key(value: object) -> str:
     """The `key` that a request for `value` would have."""
     return _key(_read(value))
 
@@ -159,8 +159,9 @@ def _is_sequence(value: object) -> bool:
         return False
     if (dimensions := getattr(value, "ndim", None)) is not None:  # An array or a tensor.
         return bool(dimensions == 1)
-    kind = type(value)
-    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not hasattr(kind, "keys")
+    # `hasattr` would find the methods of a metaclass too, and take an enum's member for a list.
+    methods = {name for kind in type(value).__mro__ for name in vars(kind)}
+    return "__len__" in methods and "__getitem__" in methods and "keys" not in methods
 
 
 def _items(value: Any) -> list[object]:

@@ -49,19 +49,19 @@ class _View:
 
 def plan_for_one_process(selector: Selector, met: Met, request: Request, context: Context) -> Plan:
     rank = context.rank_for(request.source)
-    has_pick = any(verdict.match.term.pick for verdict in met.verdicts)
+    was_picked = any(verdict.match.term.pick for verdict in met.verdicts)
     owner = Owner(
         # A child repeats a parent's request by its text, even if the parent gave Device objects.
         request.key if request.purpose == "use" else str(selector),
-        depends_on_rank=selector.depends_on_rank,
+        has_pick=selector.has_pick,
         rank_tag=rank.tag if rank else None,
-        is_private=has_pick or bool(rank and rank.is_bound),
+        is_private=was_picked or bool(rank and rank.has_own_devices),
     )
     if not request.hide:
         return _plan(_unhidden(met.devices(rank), context), {}, owner, met, request, context)
     view = _hidden(met.devices(rank), request.settings.layer, context)
-    for_ranks = {} if rank else _variables_for_ranks(met, view, request)
-    return _plan(view, for_ranks, owner, met, request, context)
+    for_children = {} if rank else _variables_for_children(met, view, request)
+    return _plan(view, for_children, owner, met, request, context)
 
 
 def plans_for_workers(each: int, met: Met, request: Request, context: Context) -> list[Plan]:
@@ -73,7 +73,7 @@ def plans_for_workers(each: int, met: Met, request: Request, context: Context) -
             f"{counted(len(devices), 'device')} ({listed(devices)}) cannot be dealt "
             f"{each} to a worker. Select a multiple of that, as with count=."
         )
-    owner = Owner("", depends_on_rank=False, rank_tag=rank.tag if rank else None, is_private=True)
+    owner = Owner("", has_pick=False, rank_tag=rank.tag if rank else None, is_private=True)
     groups = (devices[start : start + each] for start in range(0, len(devices), each))
     views = (_hidden(group, request.settings.layer, context) for group in groups)
     return [_plan(view, {}, owner, met, request, context) for view in views]
@@ -126,20 +126,22 @@ def _showing_only(devices: list[Device], layer: Layer, inventory: Inventory) -> 
     chosen = list(by_backend(devices))
     # `cpu` hides even a GPU whose driver was not found, since a framework may bring its own.
     hidden_anyway = inventory.gpu_backends() if chosen == ["cpu"] else []
+    selecting = {name: changes_of(_registry.get(name)) for name in chosen}
+    needed = {k: v for changes in selecting.values() for k, v in changes.items() if v is not None}
     written: Changes = {}
     for name in involved(devices, inventory):
-        if name in chosen:
-            changes = changes_of(_registry.get(name))
+        if name in selecting:
+            changes = selecting[name]
         elif name in hidden_anyway or inventory.is_present(name):
             changes = inventory.ask(name, "hiding", changes_of) or {}
         else:
             continue
-        # One backend may remove a variable that another needs, and then the value wins.
         written |= {k: v for k, v in changes.items() if v is not None or k not in written}
-    return written
+    # Backends may share a variable. A value then wins over a removal, and selecting over hiding.
+    return written | needed
 
 
-def _variables_for_ranks(met: Met, view: _View, request: Request) -> Changes:
+def _variables_for_children(met: Met, view: _View, request: Request) -> Changes:
     """A process that is no rank cannot split the devices, and leaves that to its children."""
     if any(verdict.match.term.pick == "rank" for verdict in met.verdicts):
         from devsel._resolver.split import child_selector
@@ -152,7 +154,7 @@ def _variables_for_ranks(met: Met, view: _View, request: Request) -> Changes:
 
 
 def _plan(
-    view: _View, for_ranks: Changes, owner: Owner, met: Met, request: Request, context: Context
+    view: _View, for_children: Changes, owner: Owner, met: Met, request: Request, context: Context
 ) -> Plan:
     names = variable_names(involved(view.devices, context.inventory), context.inventory)
     variables = {name: view.env.get(name) for name in names} | view.written
@@ -167,8 +169,8 @@ def _plan(
         torch_names=[
             torch_names[d.backend][view.visible[d.backend].index(d)] for d in view.devices
         ],
-        variables=variables,
-        changes=changes | for_ranks,
+        backend_variables=variables,
+        changes=changes | for_children,
         layer=view.layer,
         leases=[*context.leases_for(request.source), *(met.claim.leases if met.claim else ())],
         owner=owner,

@@ -30,7 +30,7 @@ class Wait:
         self._selector = selector
         self._patience = 0 if request.purpose == "look" else request.settings.wait
         # Unless this request replaces it, the claim of use() outlasts any wait.
-        self._lasting_claim = None if request.purpose == "use" else context.own_claim
+        self._claim_of_use = None if request.purpose == "use" else context.claim_of_use
         self._began = time.monotonic()
         self._is_live = os.isatty(2) and context.numbering_env.get("TERM") != "dumb"
         self._second_drawn: int | None = None
@@ -45,7 +45,7 @@ class Wait:
     def for_a_change(self, busy: list[Busy], ledger: Ledger | None) -> None:
         """Return when another attempt is worth making. Raise `BusyError` if none will be."""
         candidates = [d for each in busy for match in each.free_terms for d in match.candidates]
-        own = {d for d in candidates if self._lasting_claim and self._lasting_claim.overlaps(d)}
+        own = {d for d in candidates if self._claim_of_use and self._claim_of_use.overlaps(d)}
         if not _could_any_be_met(busy, own):
             advice = (
                 "This process's own use() holds what is missing, so no wait would end. "

@@ -193,8 +193,9 @@ class _Numbering:
     def _with_uuid(self, prefix: str) -> list[Device]:
         found: dict[str, list[Device]] = {}
         for device in self._everything:
-            # A card's UUID also names its MIG instances.
-            for uuid in dict.fromkeys((device.uuid or "", device.placement.card)):
+            # A card that is not listed itself, as in MIG mode, stands for its parts.
+            card = "" if _is_nested(device) else device.placement.card
+            for uuid in dict.fromkeys((device.uuid or "", card)):
                 if uuid.lower().startswith(prefix.lower()):
                     found.setdefault(uuid, []).append(device)
         # A tile's UUID starts as its card's does, and a start that fits both means the card.

@@ -118,8 +118,8 @@ class Selector:
         return any(term.backend == "auto" for term in self.terms)
 
     @property
-    def depends_on_rank(self) -> bool:
-        """Whether each rank of a launcher may get other devices from this selector."""
+    def has_pick(self) -> bool:
+        """Whether two processes could get different devices from this selector."""
         return self.has_auto or any(term.pick for term in self.terms)
 
     def without_auto(self, *, is_rank: bool) -> Selector:

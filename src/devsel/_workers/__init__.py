@@ -28,7 +28,7 @@ class Assignment:
                 report.mapping("worker", plan, outcome.rank, settings)
             self.settings = settings
             self.selections = [Selection(plan) for plan in outcome.plans]
-            self._claim = outcome.keep_claim()
+            self._claim = outcome.hand_over_claim()
 
     def descriptors_for(self, selection: Selection) -> list[int]:
         """A worker that inherits these keeps its devices claimed, even if this process dies."""

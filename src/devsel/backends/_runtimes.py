@@ -50,7 +50,7 @@ def why_too_late(
                 if visible == [] and not backend.devices(env):
                     return (
                         f"{backend.name.upper()} was loaded while every GPU was hidden, "
-                        "and may have started so"
+                        "and may have started with none"
                     )
                 return f"the {backend.name} runtime has already started"
         except Exception:  # A broken backend shows nothing, which matters only if it is wanted.

@@ -94,7 +94,7 @@ class _WorkerPlacer:
         if id(gateway.spec) not in self._selections:
             self._selections[id(gateway.spec)] = next(self._turns)
         channel = gateway.remote_exec(_ADOPT)
-        channel.send(plan_of(self._selections[id(gateway.spec)]).environment())
+        channel.send(plan_of(self._selections[id(gateway.spec)]).variables_to_write())
         channel.waitclose()
 
     def pytest_report_header(self) -> str:

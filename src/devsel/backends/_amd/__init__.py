@@ -8,7 +8,7 @@ import sys
 from devsel import _host
 from devsel._device import Device, Load, Placement, relisted
 from devsel._errors import NoDeviceError
-from devsel._host import changed
+from devsel._host import with_changes
 from devsel._text import listed, quoted
 from devsel.backends import Backend
 
@@ -40,7 +40,7 @@ class Rocm(Backend):
         return os.path.exists("/dev/kfd")
 
     def devices(self, env: Environment) -> list[Device]:
-        return _visible(changed(env, {ALIAS: None}) if _is_doubled(env) else env)
+        return _visible(with_changes(env, {ALIAS: None}) if _is_doubled(env) else env)
 
     def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         # The alias is removed, and not set alike: Ray would rewrite only one of the two, and then
@@ -114,7 +114,7 @@ class Rocm(Backend):
         return findings
 
     def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:
-        rows = _ask_hip(changed(env, self.select([device], env, "runtime")))
+        rows = _ask_hip(with_changes(env, self.select([device], env, "runtime")))
         if rows is None:
             return None, "no HIP runtime was found; set ROCM_PATH to where it is"
         seen = [row["pci"] for row in rows]
@@ -129,7 +129,7 @@ def _is_doubled(env: Environment) -> bool:
 def _cards(env: Environment) -> list[Device]:
     """Every GPU, whatever the variables say."""
     if _WINDOWS:
-        rows = _ask_hip(changed(env, {HIP: None, ALIAS: None})) or []
+        rows = _ask_hip(with_changes(env, {HIP: None, ALIAS: None})) or []
         return [Device("rocm", index, **row) for index, row in enumerate(rows)]
     from devsel.backends._amd import kfd
 

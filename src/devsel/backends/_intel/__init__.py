@@ -6,7 +6,7 @@ import sys
 
 from devsel import _host
 from devsel._errors import NoDeviceError
-from devsel._host import changed
+from devsel._host import with_changes
 from devsel._text import listed
 from devsel.backends import Backend
 
@@ -65,7 +65,9 @@ class Xpu(Backend):
             ]
         accepting, discarding = sycl_filter.other_terms("level_zero", env)
         if discarding and len(entries) > 1:
-            entries = sycl_filter.in_safe_order(entries, level_zero.roots(changed(env, changes)))
+            entries = sycl_filter.in_safe_order(
+                entries, level_zero.roots(with_changes(env, changes))
+            )
         own = "level_zero:" + ",".join(entries)
         return changes | {SELECTOR: ";".join([*accepting, own, *discarding])}
 
@@ -104,7 +106,7 @@ class Xpu(Backend):
             raise NoDeviceError("the driver layer would renumber the OpenCL GPUs. Leave it unset.")
         from devsel.backends._intel.opencl import term
 
-        return super().select_among(chosen, changed(env, {SELECTOR: term(opencl)}), layer)
+        return super().select_among(chosen, with_changes(env, {SELECTOR: term(opencl)}), layer)
 
     def selected_order(self, devices: Sequence[Device], env: Environment) -> list[Device]:
         def position(device: Device) -> list[int]:
@@ -136,12 +138,12 @@ class Xpu(Backend):
         from devsel.backends import _ask
         from devsel.backends._intel import level_zero
 
-        rows = level_zero.roots(changed(env, self.select([device], env, "driver")))
+        rows = level_zero.roots(with_changes(env, self.select([device], env, "driver")))
         right = [(row["card"], row["part"]) for row in rows] == [
             (device.placement.card, device.placement.part)
         ]
         evidence = f"Level Zero shows {listed(row['card'] for row in rows) or 'nothing'}"
-        selected = changed(env, self.select([device], env, "runtime"))
+        selected = with_changes(env, self.select([device], env, "runtime"))
         if (
             rows := _ask.in_child("_intel.probe_dpctl.level_zero", "the SYCL runtime", selected)
         ) is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from devsel._device import Device, Load, Placement, Process
 from devsel._errors import NoDeviceError
-from devsel._host import changed
+from devsel._host import with_changes
 from devsel.backends import _ask
 from devsel.backends._intel import sycl_filter
 from devsel.backends._intel.sycl_filter import ALLOWLIST, SELECTOR
@@ -26,7 +26,7 @@ def roots(env: Environment) -> list[Row]:
     """The driver's root devices. The driver itself reads ZE_AFFINITY_MASK and the hierarchy."""
     rows = _ask.in_child("_intel.probe_level_zero.devices", _DRIVER, env)
     if rows is None:
-        unfiltered = changed(env, {SELECTOR: "level_zero:*", ALLOWLIST: None})
+        unfiltered = with_changes(env, {SELECTOR: "level_zero:*", ALLOWLIST: None})
         rows = _ask.in_child(
             "_intel.probe_dpctl.level_zero_identified", "the SYCL runtime", unfiltered
         )
@@ -78,7 +78,7 @@ def loads(devices: Sequence[Device], env: Environment) -> list[Load]:
 
 def mask_entries(devices: Sequence[Device], mask: str, env: Environment) -> list[list[str]]:
     """For each device that the driver will show, the entries of a new `mask` that make it up."""
-    machine = roots(changed(env, {mask: None}))
+    machine = roots(with_changes(env, {mask: None}))
     if env.get(mask) and not all(row.get("pci") for row in machine):
         raise NoDeviceError(
             f"this driver gives no PCI addresses, so devsel cannot rewrite {mask} safely. "
@@ -107,7 +107,7 @@ def misreadings(left: list[Row], mask: str, env: Environment) -> list[tuple[str,
     """A finding if the driver passed over entries of `mask`. `left` is what the mask leaves."""
     from devsel.backends import _masks
 
-    machine, entries = roots(changed(env, {mask: None})), env[mask].replace(" ", "").split(",")
+    machine, entries = roots(with_changes(env, {mask: None})), env[mask].replace(" ", "").split(",")
     whole = {row["card"] for number, row in enumerate(machine) if str(number) in entries}
     read = sum(1 if row["card"] in whole else len(row["tiles"]) or 1 for row in left)
     return _masks.misreading(mask, env, read, len(machine))

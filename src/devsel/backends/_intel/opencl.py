@@ -5,7 +5,7 @@ from __future__ import annotations
 from devsel import _host
 from devsel._device import KINDS, Device, Placement
 from devsel._errors import NoDeviceError
-from devsel._host import changed
+from devsel._host import with_changes
 from devsel.backends import Backend, _ask
 from devsel.backends._intel import sycl_filter
 from devsel.backends._intel.sycl_filter import ALLOWLIST, SELECTOR
@@ -24,7 +24,7 @@ class OpenCl(Backend):
     variables = (SELECTOR, ALLOWLIST, "ZE_AFFINITY_MASK")
 
     def devices(self, env: Environment) -> list[Device]:
-        unfiltered = changed(env, {SELECTOR: "opencl:*", ALLOWLIST: None})
+        unfiltered = with_changes(env, {SELECTOR: "opencl:*", ALLOWLIST: None})
         rows = _ask.in_child("_intel.probe_dpctl.opencl", "the SYCL runtime", unfiltered)
         if rows is None:
             raise NoDeviceError("OpenCL devices are found through dpctl. Run `pip install dpctl`.")

@@ -7,7 +7,7 @@ import sys
 
 from devsel import _host
 from devsel._errors import NoDeviceError
-from devsel._host import changed
+from devsel._host import with_changes
 from devsel._text import listed, quoted
 from devsel.backends import Backend
 
@@ -86,7 +86,7 @@ class Cuda(Backend):
             return True
         # A start that found no device is final too, yet libcuda then says "not initialised".
         try:
-            return not self.devices(env) and bool(self.devices(changed(env, {MASK: None})))
+            return not self.devices(env) and bool(self.devices(with_changes(env, {MASK: None})))
         except NoDeviceError:
             return False
 
@@ -112,11 +112,11 @@ class Cuda(Backend):
             return []
         from devsel.backends import _masks
 
-        everything = self.devices(changed(env, {MASK: None}))
+        everything = self.devices(with_changes(env, {MASK: None}))
         inside = self.devices(env)
         if misread := _masks.misreading(MASK, env, len(inside), len(everything)):
             return misread
-        in_pci_order = self.devices(changed(env, {ORDER: "PCI_BUS_ID"}))
+        in_pci_order = self.devices(with_changes(env, {ORDER: "PCI_BUS_ID"}))
         if inside == in_pci_order:
             return []
         numbers = listed(device.index for d in inside for device in everything if device == d)
@@ -127,7 +127,7 @@ class Cuda(Backend):
     def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:
         from devsel.backends._nvidia import numbering
 
-        rows = numbering.ask_libcuda(changed(env, self.select([device], env, "runtime")))
+        rows = numbering.ask_libcuda(with_changes(env, self.select([device], env, "runtime")))
         seen = [row["uuid"] for row in rows]
         return seen == [str(device.uuid)[4:]], f"libcuda shows {listed(seen) or 'nothing'}"
 

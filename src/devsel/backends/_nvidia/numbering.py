@@ -6,7 +6,7 @@ import os
 
 from devsel._device import Device, Placement, relisted
 from devsel._errors import NoDeviceError
-from devsel._host import changed
+from devsel._host import with_changes
 from devsel._text import is_number
 from devsel.backends._nvidia import MASK, ORDER, SEVERAL_INSTANCES, nvml
 
@@ -27,7 +27,7 @@ def cards(env: Environment) -> list[Card]:
     """Every card, whatever the variables say. Where there is no NVML, libcuda is asked."""
     if (found := nvml.cards(env)) is not None:
         return found
-    rows = ask_libcuda(changed(env, {MASK: None, ORDER: "PCI_BUS_ID"}))
+    rows = ask_libcuda(with_changes(env, {MASK: None, ORDER: "PCI_BUS_ID"}))
     return [nvml.Card(_from_libcuda(index, row)) for index, row in enumerate(rows)]
 
 

@@ -1,0 +1,162 @@
+"""Record format 1, and the pickles that share it."""
+
+import copy
+import marshal
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from devsel import Device, Placement, Selection
+from devsel._host import notes, with_changes
+from devsel._host.ranks import Rank
+from devsel._plan import decode, encode, has_damaged_record, recorded_plan
+from made_up import card, plan, tile
+
+# A record in the form that release 0.1.0 writes. system/test_releases.py runs the release itself.
+RELEASED = {
+    "_devices": [
+        (
+            {
+                "backend": "xpu",
+                "index": 2,
+                "subindex": 1,
+                "name": "card2.1",
+                "uuid": None,
+                "pci": "0000:1c:00.0",
+                "total_memory": 1 << 35,
+                "integrated": False,
+            },
+            {
+                "card": "0000:1c:00.0",
+                "part": "1",
+                "entry": "2.1",
+                "place": (2, 1),
+                "role": "tile",
+                "note": "tile",
+                "group": "",
+                "key": "0000:1c:00.0+1",
+            },
+        )
+    ],
+    "_torch_names": ["xpu:0"],
+    "_changes": {"ONEAPI_DEVICE_SELECTOR": "level_zero:2.1"},
+    "_variables": {"ONEAPI_DEVICE_SELECTOR": "level_zero:2.1", "ZE_AFFINITY_MASK": None},
+    "_leases": "xpu-0000:1c:00.0+1=1/0123456789abcdef",
+    "_layer": "runtime",
+    "_key": "xpu:2.1,free",
+    "_by_rank": True,
+    "_made_for": "",
+    "_private": True,
+    "_seen_by": "LOCAL_RANK=1/2",
+    "_own": 0,
+}
+DEVICES = [
+    card(0, total_memory=1 << 30, integrated=True, entry="0", group="g"),
+    card(1, state="lost", fault="it does not answer"),
+    card(2, state="spare", label="MIG"),
+    card(3, kind="cpu", label="cpu"),
+    card(4, part="1", alias=(2, 1)),
+    tile(5, 1),
+    Device("cpu", 0, placement=Placement("0", kind="cpu")),
+]
+
+
+def everything_about(device):
+    return repr(device), repr(device.placement)
+
+
+def env_with(record):
+    return {"ONEAPI_DEVICE_SELECTOR": "level_zero:2.1", notes.RECORD: notes.pack(record)}
+
+
+def test_the_released_record_is_read_and_written_again_unchanged():
+    read = recorded_plan(env_with(RELEASED))
+    assert (str(read.devices[0]), read.devices[0].placement.state) == ("xpu:2.1", "nested")
+    assert (read.owner.request_key, read.owner.rank_tag) == ("xpu:2.1,free", None)
+    assert encode(read) == RELEASED
+
+
+def test_the_stamp_and_the_marshal_version_are_those_of_the_release():
+    version, _machine, digits = notes.pack(RELEASED).split(":")
+    assert (version, marshal.loads(bytes.fromhex(digits))) == ("1", RELEASED)
+    assert notes.pack({}).endswith(("fb30", "7b30"))
+
+
+def test_keys_that_a_later_release_adds_are_passed_over():
+    later = copy.deepcopy(RELEASED) | {"_reserved": 1}
+    later["_devices"][0][1]["arch"] = "x"
+    assert encode(recorded_plan(env_with(later))) == RELEASED
+
+
+@pytest.mark.parametrize("layer", ["runtime", "driver", "unhidden"])
+def test_a_plan_survives_its_own_environment(layer):
+    made = plan(devices=DEVICES, layer=layer, child_selector="paper:rank", leases=["a=1/b"])
+    made = made.seen_by(Rank("LOCAL_RANK", 3, 4))
+    read = recorded_plan(with_changes({}, made.variables_to_write()))
+    assert list(map(everything_about, read.devices)) == list(map(everything_about, DEVICES))
+    assert (read.layer, read.position, read.leases) == (layer, 3, ("a=1/b",))
+    assert (read.child_selector, read.torch_names) == ("paper:rank", made.torch_names)
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_a_selection_and_its_devices_survive_pickling(protocol):
+    selection = Selection(plan(devices=DEVICES))
+    loaded = pickle.loads(pickle.dumps(selection, protocol))
+    assert list(map(everything_about, loaded.devices)) == list(map(everything_about, DEVICES))
+    assert (loaded, loaded.changes) == (selection, selection.changes)
+
+
+def test_a_record_from_another_machine_is_none_and_is_not_damaged():
+    env = env_with(RELEASED)
+    env[notes.RECORD] = env[notes.RECORD].replace(":", ":another-", 1)
+    assert (recorded_plan(env), has_damaged_record(env)) == (None, False)
+
+
+def test_a_record_whose_variables_show_other_devices_is_none():
+    env = with_changes({}, plan(devices=[Device("paper", 0, uuid="0")]).variables_to_write())
+    assert recorded_plan(env | {"PAPER": "0"}) is not None
+    assert recorded_plan(env | {"PAPER": "5"}) is None
+
+
+def places(value, path=()):
+    """The path to every value inside a record."""
+    if isinstance(value, dict | list | tuple):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield (*path, key)
+            yield from places(value[key], (*path, key))
+
+
+def replaced(value, path, new):
+    if not path:
+        return new
+    copied = dict(value) if isinstance(value, dict) else list(value)
+    copied[path[0]] = replaced(value[path[0]], path[1:], new)
+    return type(value)(copied)
+
+
+@pytest.mark.parametrize(
+    "wrong", [None, -1, 9, 0.5, "", "a\0", b"", [], [[]], {"=": "x"}], ids=repr
+)
+def test_a_record_with_any_field_replaced_is_refused_or_can_be_used(wrong):
+    refusals = 0
+    for path in places(RELEASED):
+        env = env_with(replaced(RELEASED, path, wrong))
+        refusals += has_damaged_record(env)
+        if not has_damaged_record(env):
+            read = notes.unpack(env[notes.RECORD], decode)
+            assert read.summary()
+            assert all("\0" not in (text or "") for text in Selection(read).environ().values())
+    assert refusals
+
+
+@given(st.integers(1, len(notes.pack(RELEASED).rpartition(":")[2])))
+def test_a_record_that_is_cut_short_is_damaged(missing):
+    assert has_damaged_record({notes.RECORD: notes.pack(RELEASED)[:-missing]})
+
+
+def test_values_cannot_be_changed():
+    for value, name in ((card(0), "index"), (card(0), "new"), (card(0).placement, "state")):
+        with pytest.raises(AttributeError, match="cannot be changed"):
+            setattr(value, name, 1)
