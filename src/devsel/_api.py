@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import _thread
-import sys
-
 from devsel import _host, _resolver
+from devsel._claims.blocks import Blocks, Caller
 from devsel._device import shown
 from devsel._errors import NoDeviceError
 from devsel._host.settings import Settings
@@ -17,8 +15,6 @@ from devsel._selection import Selection, plan_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
-
     from devsel._claims.claim import Claim
     from devsel._device import Device
     from devsel._host.settings import Layer
@@ -98,23 +94,6 @@ def _in_force(plan: Plan) -> Selection:
     return selection
 
 
-class _Caller:
-    """Who has called `__enter__` or `__exit__`. It keeps no frame alive, nor the frame's locals."""
-
-    def __init__(self, frame: FrameType) -> None:
-        self.frame = id(frame), frame.f_code
-        self.thread = _thread.get_ident()
-        try:
-            self.task = id(sys.modules["asyncio"].current_task())
-        except (KeyError, AttributeError, RuntimeError):  # No event loop runs in this thread.
-            self.task = 0
-
-    def closeness(self, other: _Caller) -> tuple[bool, ...]:
-        """A `with` ends in the frame that began it, and an ExitStack in the task or the thread."""
-        same_thread = self.thread == other.thread
-        return self.frame == other.frame, same_thread and self.task == other.task, same_thread
-
-
 class _Claiming:
     """Threads and tasks may enter one of these at the same time, and each gets its own claim."""
 
@@ -122,24 +101,16 @@ class _Claiming:
         self._selector = selector
         self._wait = wait
         self._layer = layer
-        self._blocks: list[tuple[_Caller, Claim | None]] = []  # Those that are running.
+        self._blocks = Blocks()
 
     def __enter__(self) -> Selection:
         settings = Settings(_host.environment(), wait=self._wait, layer=self._layer)
         selection, claim = _select(self._selector, "claim", settings)
-        caller = _Caller(sys._getframe(1))  # noqa: SLF001 (Python documents it.)
-        with _host.indivisible:
-            self._blocks.append((caller, claim))
+        self._blocks.begin(Caller(), claim)
         return selection
 
     def __exit__(self, *error: object) -> None:
-        """Python does not say which block is ending. It is the newest of the closest caller."""
-        caller = _Caller(sys._getframe(1))  # noqa: SLF001 (Python documents it.)
-        with _host.indivisible:
-            block = max(reversed(self._blocks), key=lambda block: caller.closeness(block[0]))
-            self._blocks.remove(block)
-        if claim := block[1]:
-            claim.release()
+        self._blocks.end(Caller())
 
 
 def _select(

@@ -98,19 +98,21 @@ def test_a_number_past_the_end_stops_the_script(target):
     assert target.host.python("print('ran')", env=env, status=69).stdout == ""
 
 
-def test_a_tile_is_reached_by_its_own_number(target):
-    listing = target.host.devsel("list", f"{target.backend}:0.*", "--json", status=None)
-    if listing.returncode:
+def test_a_tile_is_selected_and_claimed_apart_from_its_card(target):
+    code = """
+        parts = devsel.devices(f"{BACKEND}:0.*")
+        witness.report([witness.identify(d) for d in parts if d.placement.state == "nested"])
+    """
+    if len(tiles := target.python(code).value) < 2:
         pytest.skip(f"needs a {target.backend} card that has tiles")
-    tile = listing.json["devices"][-1]
-    assert target.host.witness(env={"DEVSEL": tile["selector"]}) == {target.backend: [tile["name"]]}
-    next_value(target.host.hold(f"{tile['selector']},free"))
-    assert not is_free(target.host, f"{target.backend}:0,free")
-    assert is_free(target.host, f"{target.backend}:0.0,free")
+    host, card = target.host, f"{target.backend}:0"
+    assert next_value(host.hold(f"{card}.1,free")) == {target.backend: [tiles[1]]}
+    assert not is_free(host, f"{card},free")
+    assert is_free(host, f"{card}.0,free")
 
 
 def test_a_lost_device_is_reported_and_never_given(target):
-    problems = target.host.devsel("list", "--json").json["problems"]
+    problems = target.host.devsel("list", target.backend, "--json").json["problems"]
     if not problems:
         pytest.skip(f"needs a lost {target.backend} device")
     lost = problems[0].partition(" cannot be used: ")[0]

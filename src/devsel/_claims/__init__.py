@@ -15,6 +15,7 @@ queue       the order of the waiters
 directory   the lock directory, in which other users may have put anything
 descriptor  file descriptors that stay out of the program's way
 holders     who holds a claim, for messages
+blocks      which `with devsel.claim()` block has which claim
 """
 
 from __future__ import annotations

@@ -49,8 +49,8 @@ def apply(request: Request, state: State, context: Context, call: Call | None) -
         if call:
             after, variables = call.add_to(plan, after, variables)
         backends = involved(plan.devices, context.inventory) if plan.hides or plan.changes else []
-        commit(after, variables, binding=binding, in_time_for=backends)
-        outcome.hand_over_claim()  # The state has it now.
+        outcome.hand_over_claim()  # Nothing can fail from here on, and the state owns the claim.
+    commit(after, variables, binding=binding, in_time_for=backends)
     return plan
 
 

@@ -1,6 +1,7 @@
 """Telling the user what was selected, and what to beware of.
 
-Any of this can raise, as when warnings are errors or stderr is full. It all comes before a commit.
+Any of this can raise, as when warnings are errors or stderr is full. So a use() does it before its
+commit.
 """
 
 from __future__ import annotations

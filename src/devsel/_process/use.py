@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from devsel._claims.claim import Claim
     from devsel._host.settings import Settings
     from devsel._plan import Plan
+    from devsel._process.state import State
     from devsel._resolver.request import Context
 
 
@@ -32,9 +33,7 @@ def use_in_this_process(value: object, default: object, settings: Settings, *, h
 
         request = _read_request(value, default, settings, context, hide=hide)
         in_force = state.plan_in_force(env)
-        joined = None
-        if in_force and repeats_an_unclaimed_free(state, in_force, request):
-            joined = _join_parents_claim(in_force, context)
+        joined = _join_parents_claim(state, in_force, request, context)
         if in_force and joined:
             state, in_force = state.updated(lifelong_claim=joined), in_force.inside(joined.leases)
         try:
@@ -58,11 +57,15 @@ def _read_request(
     return Request(default if value is None else value, "use", settings, hide=hide)
 
 
-def _join_parents_claim(plan: Plan, context: Context) -> Claim | None:
-    """Hold the claim with the parent, so that the devices stay claimed if the parent ends first.
+def _join_parents_claim(
+    state: State, plan: Plan | None, request: Request, context: Context
+) -> Claim | None:
+    """A child that repeats its parent's `free` shares the claim, in case the parent ends first.
 
-    None if the parent only looked, or has let go since. The `free` then has to be picked again.
+    There is none to share if the parent only looked, or has let go. `decide` then picks again.
     """
+    if plan is None or not repeats_an_unclaimed_free(state, plan, request):
+        return None
     from devsel._claims import open_ledger
 
     try:
