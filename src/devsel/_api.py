@@ -43,7 +43,7 @@ def use(
     wait: the seconds to wait for a pick, or True for ever.
     layer: "driver" also writes the variable of AMD's or Intel's driver, beneath the runtime's.
     bind_cpus: run on the CPUs near the device.
-    respawn: False never restarts; True does so in spite of threads, children and stdin.
+    respawn: False never restarts. True restarts despite threads, children or a used stdin.
     """
     env = _host.environment()
     settings = Settings(env, wait=wait, layer=layer, bind_cpus=bind_cpus, respawn=respawn)
@@ -120,5 +120,5 @@ def _select(
     context = context_for_others()
     with _resolver.resolve(Request(selector, purpose, settings), context) as outcome:
         report.warn(outcome.warnings)
-        report.mapping(outcome.selector, outcome.plan, outcome.rank, settings)
+        report.log_selection(outcome.selector, outcome.plan, outcome.rank, settings)
         return Selection(outcome.plan), outcome.hand_over_claim()

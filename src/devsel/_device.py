@@ -49,7 +49,7 @@ class Placement(_Value):
            "lost"    it keeps its number, but cannot be used.
     fault: why a lost device cannot be used.
     label: a word or two that `devsel list` shows beside the device's name.
-    alias: the `card.part` numbers that also name a part which has a plain number of its own.
+    alias: (card, part), for a tile that is listed as device 3 but also answers to `1.1`.
     entry: for the backend's own use: what it writes to select the device.
     group: for the backend's own use: one process can have only one device of a group.
     """
@@ -227,7 +227,7 @@ class Site:
         return Placement(
             self.card,
             self.part,
-            # The kind is not stored, but a device that is no GPU is labelled or named by it.
+            # The kind is not stored, but for a non-GPU it is the label or the backend's name.
             kind=next((kind for kind in KINDS if kind in (self.note, backend)), "gpu"),
             state=state,
             fault=self.note if state == "lost" else "",

@@ -29,6 +29,8 @@ def bundle(tmp_path_factory):
     unwanted = (f"--exclude-module={name}" for name in ("dpctl", "loky", "numpy", "rich"))
     command = sys.executable, "-m", "PyInstaller", *unwanted, "app.py"
     built = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if "PythonLibraryNotFoundError" in built.stderr:
+        raise supplies.Unavailable("needs a Python that has a shared library (libpython)")
     assert built.returncode == 0, built.stderr
     return folder / "dist/app/app"
 

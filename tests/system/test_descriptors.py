@@ -1,6 +1,7 @@
 """A claim's descriptors, in programs that know nothing of them."""
 
-import subprocess
+import os
+import signal
 import sys
 
 import pytest
@@ -38,7 +39,7 @@ def test_a_copys_redirections_leave_the_claim_alone_after_each_is_killed(on):
         job.wait()
         assert not is_free(host, "cuda:0,free")
     finally:
-        subprocess.run(["kill", "-9", pid], check=True)
+        os.kill(int(pid), signal.SIGKILL)
 
 
 @pytest.mark.parametrize("by", ["devsel run cuda:0,free --", "DEVSEL=cuda:0,free"])

@@ -114,7 +114,7 @@ class Claim:
         return [str(lock.lease) for lock in self.locks]
 
     def is_held(self) -> bool:
-        """Whether no lock is lost. A pick that had to share its device gives a claim with none."""
+        """Whether every lock is still held. True too with no locks, as when `best` shares."""
         return all(lock.is_held() for lock in self.locks)
 
     def covers(self, device: Device) -> bool:

@@ -23,7 +23,7 @@ _GATE_PATIENCE = 0.5  # seconds
 
 
 class Ledger:
-    """`leases` are the ancestors' claims. `reusable` is a claim that is no obstacle to it."""
+    """`leases` are the ancestors' claims. The devices of `reusable` count as unclaimed."""
 
     def __init__(self, directory: Directory, leases: Sequence[str], reusable: Claim | None) -> None:
         self.directory = directory

@@ -90,4 +90,4 @@ def _perform(arguments: Arguments, command: list[str]) -> int:
         case "completion":
             from devsel._cli.completion import completion
 
-            return completion(arguments.shell or "bash")
+            return completion(arguments.shell)

@@ -38,7 +38,7 @@ exit status:
 
 
 class Arguments:
-    """What the command line says. A command leaves the values that it does not take as they are."""
+    """What the command line says. Options that a command lacks keep the defaults below."""
 
     name: Literal["list", "run", "each", "explain", "env", "doctor", "completion"]
     selector: str  # For `list` it may be None.
@@ -46,7 +46,7 @@ class Arguments:
     layer: Layer | None = None
     bind_cpus: bool | None = None
     keep_going = everything = watch = as_json = False
-    shell: str | None = None
+    shell: str
 
     def settings(self) -> Settings:
         return Settings(os.environ, wait=self.wait, layer=self.layer, bind_cpus=self.bind_cpus)
@@ -138,7 +138,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     _add_layer(env)
     form = env.add_mutually_exclusive_group()
     shells = ("sh", "bash", "zsh", "fish", "powershell", "cmd", "dotenv")
-    form.add_argument("--shell", choices=shells, help="the syntax (default: sh)")
+    form.add_argument("--shell", choices=shells, default="sh", help="the syntax (default: sh)")
     _add_json(form)
 
     _add_json(
@@ -158,7 +158,7 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="inf",
         metavar="SECONDS",
-        help="wait for a pick (default: for ever)",
+        help="wait for a pick; for ever if SECONDS is left out",
     )
     _add_layer(parser)
     parser.add_argument(

@@ -37,7 +37,7 @@ class _Copy:
         self.label = str(selection)
         # Set once its whole group has ended. Another process may then get the group's number.
         self.gone = threading.Event()
-        parent, binding = os.getpid(), report.binding(plan_of(selection), assignment.settings)
+        parent, binding = os.getpid(), report.binding_for(plan_of(selection), assignment.settings)
 
         def prepare() -> None:
             die_with_parent(parent)
@@ -132,7 +132,7 @@ def _forward_signals(copies: list[_Copy]) -> list[int]:
 
     for name, handler in (dict.fromkeys(_FORWARDED, forward) | {"SIGTSTP": pause}).items():
         number = getattr(signal, name, None)
-        if number and signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+        if number and signal.getsignal(number) != signal.SIG_IGN:  # nohup's stay ignored.
             signal.signal(number, handler)
     return received
 

@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from devsel._resolver import Outcome
 
 
-def env(selector: str, settings: Settings, *, shell: str | None, as_json: bool) -> int:
+def env(selector: str, settings: Settings, *, shell: str, as_json: bool) -> int:
     outcome = resolve(Request(selector, "look", settings), context_for_others())
     changes = outcome.plan.changes
     if as_json:
         text = json.dumps(changes, indent=2)
     else:
-        text = "\n".join(_SYNTAX[shell or "sh"](name, value) for name, value in changes.items())
+        text = "\n".join(_SYNTAX[shell](name, value) for name, value in changes.items())
     report.warn(outcome.warnings)
     for caveat in _caveats(outcome, shell):
         say(caveat)
@@ -36,7 +36,7 @@ def env(selector: str, settings: Settings, *, shell: str | None, as_json: bool) 
     return 0
 
 
-def _caveats(outcome: Outcome, shell: str | None) -> Iterator[str]:
+def _caveats(outcome: Outcome, shell: str) -> Iterator[str]:
     """The ways in which printed variables fall short of `devsel run`."""
     changes, terms = outcome.plan.changes, [verdict.match.term for verdict in outcome.met.verdicts]
     if any(term.claims for term in terms):

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 def run(selector: str, command: list[str], settings: Settings) -> int:
     with resolve(Request(selector, "launch", settings), context_for_others()) as outcome:
         report.warn(outcome.warnings)
-        report.mapping(outcome.selector, outcome.plan, outcome.rank, settings)
-        if binding := report.binding(outcome.plan, settings):
+        report.log_selection(outcome.selector, outcome.plan, outcome.rank, settings)
+        if binding := report.binding_for(outcome.plan, settings):
             binding.apply()
         if outcome.claim:
             outcome.claim.survive_exec()

@@ -92,7 +92,7 @@ def _matching(request: Request, names: list[str], context: Context) -> list[Row]
 
 
 def _hidden(name: str, inventory: Inventory) -> list[Row]:
-    """The devices that inherited variables hide. Each is lifted, and blamed for what appears."""
+    """The devices that inherited variables hide. Each is unset in turn, to see what appears."""
     if not inventory.is_working(name):
         return []
     rows, known, env = [], inventory.of(name), inventory.env

@@ -47,7 +47,7 @@ def is_forked() -> bool:
 
 
 def group_is_running(group: int) -> bool:
-    """Whether a process of this group lives. A signal would also reach the unreaped dead."""
+    """Whether a process of this group lives. `killpg(group, 0)` would count zombies too."""
     processes = map(_status, _host.numbered_entries("/proc"))
     return any(fields[2:3] == [str(group)] and fields[0] != "Z" for fields in processes)
 

@@ -33,8 +33,8 @@ selector_set_aside: str | None = None
 def on_import() -> None:
     """Resume after a restart, and then apply DEVSEL if the start-up hook has not.
 
-    The hook (`_devsel_boot`) runs only if DEVSEL is set, or in a launcher's rank. It takes DEVSEL
-    out of the environment while it imports devsel, and calls `from_hook` afterwards.
+    The hook (`_devsel_boot`) runs if DEVSEL is set, or both LOCAL_RANK and _DEVSEL_RECORD are. It
+    takes DEVSEL out of the environment while it imports devsel, and calls `from_hook` afterwards.
     """
     if "_DEVSEL_RESPAWN" in os.environ:
         from devsel._process.restart import resume

@@ -44,8 +44,8 @@ def apply(request: Request, state: State, context: Context, call: Call | None) -
             # This never returns: it executes the process again, or raises.
             restart(after, variables, why=why, selector=outcome.selector, settings=settings)
 
-        binding = report.binding(plan, settings)
-        report.mapping(outcome.selector, plan, outcome.rank, settings)
+        binding = report.binding_for(plan, settings)
+        report.log_selection(outcome.selector, plan, outcome.rank, settings)
         if call:
             after, variables = call.add_to(plan, after, variables)
         backends = involved(plan.devices, context.inventory) if plan.hides or plan.changes else []
@@ -114,7 +114,7 @@ def _warnings(plan: Plan, state: State, context: Context) -> Iterator[str]:
         from devsel._process.children import workers_out_of_reach
 
         yield from workers_out_of_reach()
-    # A plan that this process was given, but that is no longer its allocation, was overwritten.
+    # The program may have overwritten the variables that DEVSEL or a parent gave it.
     overwritten = state.plan if state.phase != "chosen" and not context.inherited else None
     if overwritten and overwritten.hides:
         outside = [d for d in plan.devices if d not in overwritten.devices and d.backend != "cpu"]

@@ -53,12 +53,12 @@ def decide(
         # What was hidden from outside stays hidden, so there is nothing to show or to hide. Only
         # the driver layer has one more variable to write.
         return Keep(in_force)
-    # The selector counted in the parent's allocation, so match the devices by identity.
+    # The selector's numbers counted in the parent's allocation, so match the devices by identity.
     return Apply(request.restated(in_force))
 
 
 def repeats_an_unclaimed_free(state: State, in_force: Plan, request: Request) -> bool:
-    """Whether the request repeats a `free` on whose devices this process holds no claim."""
+    """Whether the request repeats a `free` while this process holds no claim at all."""
     return (
         request.picks_free
         and in_force.owner.request_key == request.key

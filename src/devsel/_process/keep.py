@@ -29,11 +29,11 @@ def current() -> Plan | None:
         if plan is state.plan or snapshot()[0] is not state:  # Noted already, or out of date.
             return plan
         commit(state.updated(plan=plan), _notes_for(plan, found, env))
-    # The commit has changed no device. It comes first here, since a log handler may call this.
+    # Here the commit comes first, or a log handler that calls current() would recurse.
     if rank and plan is not found:
         settings = Settings(env)
         _report_seat(plan, rank, settings)
-        if binding := report.binding(plan, settings):
+        if binding := report.binding_for(plan, settings):
             binding.apply()
     return plan
 
@@ -44,7 +44,7 @@ def keep(found: Plan, settings: Settings, state: State, env: Environment, call: 
     plan = found.seen_by(rank)
     if rank and plan is not found:
         _report_seat(plan, rank, settings)
-    binding = report.binding(plan, settings)
+    binding = report.binding_for(plan, settings)
     after, variables = call.add_to(plan, state.updated(plan=plan), _notes_for(plan, found, env))
     commit(after, variables, binding=binding)
     return plan
@@ -54,14 +54,14 @@ def begin_worker(variables: Changes, *, bind_cpus: bool = False) -> None:
     """Complete the environment of a new worker, whose runtimes have not read it yet."""
     state, env = snapshot()
     plan = state.plan_in_force(with_changes(env, variables))
-    binding = report.binding(plan, Settings({}, bind_cpus=bind_cpus)) if plan else None
+    binding = report.binding_for(plan, Settings({}, bind_cpus=bind_cpus)) if plan else None
     every_backend = [*_registry.BUILT_IN, *_registry.accelerators()]
     commit(state.updated(plan=plan), variables, binding=binding, in_time_for=every_backend)
 
 
 def _report_seat(plan: Plan, rank: Rank, settings: Settings) -> None:
     """When a launcher's plan first reaches one of its ranks, that rank says which device it has."""
-    report.mapping("inherited", plan, rank, settings)
+    report.log_selection("inherited", plan, rank, settings)
     if rank.must_share(len(plan.devices)) and plan.devices[plan.position].backend != "cpu":
         report.warn([sharing_warning(rank, plan.devices, launcher_picked=plan.is_launchers_pick)])
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from devsel._plan import Plan
 
 
-def mapping(asked: object, plan: Plan, rank: Rank | None, settings: Settings) -> None:
+def log_selection(asked: object, plan: Plan, rank: Rank | None, settings: Settings) -> None:
     """Log what was `asked` and what it came to. With DEVSEL_VERBOSE, print that too."""
     logging = sys.modules.get("logging")  # Unless the program has imported it, nobody listens.
     if not settings.verbose and logging is None:
@@ -36,7 +36,7 @@ def mapping(asked: object, plan: Plan, rank: Rank | None, settings: Settings) ->
         logging.getLogger("devsel").info("%s", line)
 
 
-def binding(plan: Plan, settings: Settings) -> Binding | None:
+def binding_for(plan: Plan, settings: Settings) -> Binding | None:
     """The CPUs to bind for `plan`, if that is asked for. It warns if they are not the near ones."""
     if not settings.bind_cpus:
         return None

@@ -69,7 +69,7 @@ def _first_hazard(state: State, settings: Settings) -> Hazard | None:
 
 
 def _execute_again(variables: Changes) -> NoReturn:
-    """Begin as this process began, so that nothing that the program has done is applied twice."""
+    """Execute with the first environment, directory and stdin position, and with `variables`."""
     flush_output()
     # Use the first environment, since runtimes write variables of their own into the current one.
     env = _host.with_changes(_host.starting_environment() or beginning.ENVIRONMENT, variables)
@@ -89,7 +89,7 @@ def _execute_again(variables: Changes) -> NoReturn:
 def _first_directory() -> str | None:
     """The working directory at the start. The program may have left it before importing devsel.
 
-    Python made the script's path absolute at the start, so a relative one gives the directory away.
+    `__file__` is absolute. Without the relative path that was typed, it leaves that directory.
     """
     main = sys.modules.get("__main__")
     script = getattr(main, "__file__", None) or ""
@@ -114,7 +114,7 @@ def _encode(state: State) -> dict[str, object]:
 
 
 def _decode(note: dict[Any, Any]) -> State | None:
-    if note["pid"] != os.getpid():  # A child has inherited it from a program without devsel.
+    if note["pid"] != os.getpid():  # It is a parent's, which had not yet removed it.
         return None
     return State(
         "chosen" if note["phase"] == "chosen" else "allocated",

@@ -7,7 +7,7 @@ import os
 from devsel._claims import Refusal, open_ledger
 from devsel._device import by_backend
 from devsel._errors import DevselError, NoDeviceError
-from devsel._resolver.attempt import Busy, Met
+from devsel._resolver import Busy, Met
 from devsel._selector.pick import Facts, could_be_met, is_worth_waiting_for, pick
 from devsel._text import counted, listed
 from devsel.backends import _registry

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from devsel._device import Device
-    from devsel._resolver.attempt import Failure
+    from devsel._resolver import Failure
     from devsel._resolver.inventory import Inventory
     from devsel._selector.terms import Selector, Term
 

@@ -1,4 +1,4 @@
-"""The devices that one environment shows. Each backend is asked at most once."""
+"""The devices that one environment shows. Each backend lists them at most once."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Inventory:
-    """A fault in one backend costs only that backend: it lists nothing, and `problems` says why."""
+    """A backend that fails to load or to list has no devices, and `problems` says why."""
 
     def __init__(self, env: Environment) -> None:
         self.env = env
@@ -49,7 +49,7 @@ class Inventory:
         return self._present[name]
 
     def of(self, name: str) -> list[Device]:
-        """Every device of a backend that has a number, whether or not it can be used."""
+        """All of a backend's devices, the nested, spare and lost ones too."""
         if name not in self._devices:
             found = self.ask(name, "listing", self._list) if self.is_present(name) else None
             self._devices[name] = found or []

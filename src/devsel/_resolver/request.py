@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class Request:
-    """Whatever a caller gave in place of a selector, read once. That asks no driver.
+    """A caller's selector, devices or Selection, parsed once and without asking any driver.
 
     hide:               whether the devices that are not chosen are to be hidden.
     devices_per_worker: None if one process is to see all the chosen devices.

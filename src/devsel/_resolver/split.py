@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping
 
     from devsel._host.ranks import Rank
-    from devsel._resolver.attempt import Met
+    from devsel._resolver import Met
     from devsel._resolver.request import Context
     from devsel._selector.match import Verdict
 

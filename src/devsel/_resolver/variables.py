@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from devsel._host import Changes, Environment
     from devsel._host.settings import Layer
     from devsel._plan import Hiding
-    from devsel._resolver.attempt import Met
+    from devsel._resolver import Met
     from devsel._resolver.inventory import Inventory
     from devsel._resolver.request import Context, Request
     from devsel._selector.terms import Selector
@@ -101,7 +101,7 @@ def _hidden(devices: list[Device], layer: Layer, context: Context) -> _View:
 
 
 def _unhidden(devices: list[Device], context: Context) -> _View:
-    """Nothing is selected. An earlier use() is undone, unless a runtime has acted on it already."""
+    """Hide nothing. An earlier use() is undone, unless a runtime has already started under it."""
     inventory, now = context.inventory, context.current_env
     names = involved(devices, inventory)
     has_started = any(inventory.ask(name, "finding", lambda b: b.started(now)) for name in names)

@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from devsel._claims.ledger import Ledger
     from devsel._device import Device
-    from devsel._resolver.attempt import Busy
+    from devsel._resolver import Busy
     from devsel._resolver.request import Context, Request
     from devsel._selector.terms import Selector
 
@@ -62,7 +62,7 @@ class Wait:
             time.sleep(max(min(_REMEASURE, self._seconds_left()), 0))
 
     def _stand_in_queue(self, busy: list[Busy], candidates: list[Device], ledger: Ledger) -> None:
-        """Until enough devices are unclaimed, and one has just come free or the load is stale."""
+        """Queue until another attempt could succeed, or until the time is up."""
         wanted = [device for each in busy for device in each.wanted]
         ever_blocked = {device for each in busy for device in each.obstacles}
         measured_at = moved_at = time.monotonic()
@@ -137,6 +137,6 @@ def _could_any_be_met(busy: list[Busy], blocked: set[Device]) -> bool:
 
 
 def _pause(position: int, seconds_unmoved: float) -> float:
-    """The first waiter looks often. The others look less, the longer and stiller the queue is."""
+    """The seconds between looks: more for a waiter further back, or if the queue stands still."""
     longest = _SLOWEST_POLL if position else 3 * _POLL
     return min(max(_POLL * (position + 1), seconds_unmoved / 10), longest)

@@ -11,7 +11,6 @@ those by their load.
 from __future__ import annotations
 
 from devsel._errors import SelectorError
-from devsel._selector.span import Span
 from devsel._selector.terms import Choice, Part, Selector, Term
 from devsel._text import is_number, quoted
 from devsel.backends._registry import ALIASES, BUILT_IN
@@ -28,6 +27,50 @@ LONGEST = 16_384  # characters
 LARGEST = 9_999
 BACKENDS = (*BUILT_IN, "gpu", "auto")
 PICKS: tuple[Pick, ...] = ("free", "best", "rank")
+
+_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212"
+_WRAPPERS = "'\"`()[]{}\u2018\u2019\u201c\u201d\u3010\u3011\ufeff\u200b"
+_FULL_WIDTH = {chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
+_CONTEXT = 40
+
+
+class Span:
+    """A stretch of a selector as it was typed, which can point at itself in an error.
+
+    `text` is in lower case and ASCII punctuation, without brackets, quotes or outer spaces.
+    """
+
+    def __init__(self, source: str, start: int, text: str) -> None:
+        self._source = source
+        self.text = text.strip()
+        self._start = start + (text.index(self.text[0]) if self.text else 0)
+
+    @classmethod
+    def of(cls, source: str, read_as: str | None = None) -> Span:
+        """All of `source`. If given, `read_as` is parsed in its place, and has the same length."""
+        return cls(source, 0, "".join(map(_fold, read_as or source)))
+
+    def partition(self, separator: str) -> tuple[Span, Span | None]:
+        head, found, tail = self.text.partition(separator)
+        rest = Span(self._source, self._start + len(head) + 1, tail) if found else None
+        return Span(self._source, self._start, head), rest
+
+    def split(self, separator: str, *, trailing: bool = False) -> list[Span]:
+        """With `trailing`, one separator at the very end is passed over."""
+        spans, start = [], self._start
+        for text in (self.text.removesuffix(separator) if trailing else self.text).split(separator):
+            spans.append(Span(self._source, start, text))
+            start += len(text) + 1
+        return spans
+
+    def error(self, fault: str, fix: str) -> SelectorError:
+        source = "".join(c if c.isprintable() else " " for c in self._source)
+        start, stop = self._start, self._start + min(len(self.text), _CONTEXT)
+        before = ("..." if start > _CONTEXT else "") + source[max(start - _CONTEXT, 0) : start]
+        after = source[stop : stop + _CONTEXT] + ("..." if source[stop + _CONTEXT :] else "")
+        carets = " " * _columns(before) + "^" * max(_columns(source[start:stop]), 1)
+        line = f"{before}{source[start:stop]}{after}".rstrip()
+        return SelectorError(f"{fault}\n    {line}\n    {carets}\n{fix}")
 
 
 def parse(text: str, is_backend: Callable[[str], bool] = lambda name: False) -> Selector:
@@ -216,3 +259,24 @@ def _pci_address(text: str) -> str | None:
         return None
     domain, bus, device, function = ["0", *fields][-4:]
     return f"{int(domain, 16):04x}:{bus}:{device}.{function}"
+
+
+def plain(text: str) -> str:
+    """Text as the grammar sees it, so that `name=` and a device's name compare alike."""
+    return " ".join("".join(map(_fold, text)).split())
+
+
+def _fold(character: str) -> str:
+    """The character as the grammar sees it. It is always one, so that an error's carets fit."""
+    character = _FULL_WIDTH.get(character, character)
+    if character in _WRAPPERS or character.isspace():
+        return " "
+    if character in _DASHES:
+        return "-"
+    return "," if character == "\u3001" else character.lower()[0]
+
+
+def _columns(text: str) -> int:
+    from unicodedata import east_asian_width
+
+    return sum(2 if east_asian_width(character) in "WF" else 1 for character in text)

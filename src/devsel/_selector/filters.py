@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from devsel._selector.span import plain
+from devsel._selector import plain
 from devsel._text import is_number, quoted, size
 
 TYPE_CHECKING = False
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from typing import Final
 
     from devsel._device import Device
-    from devsel._selector.span import Span
+    from devsel._selector import Span
 
 _UNITS = {"t": 2**40, "g": 2**30, "m": 2**20, "k": 2**10}
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Match:
-    """A term's candidates, in the order in which it names them, and why each other is none."""
+    """A term's candidates, in its order, and why each other device was ruled out."""
 
     def __init__(self, term: Term, candidates: list[Device], reasons: dict[Device, str]) -> None:
         self.term: Final = term

@@ -13,7 +13,7 @@ from devsel.backends._registry import ALIASES
 
 if TYPE_CHECKING:
     from devsel._errors import SelectorError
-    from devsel._selector.span import Span
+    from devsel._selector import Span
 
 _FILTERS = ", ".join(f"{key}=" for key in READERS)
 _ITEMS = (

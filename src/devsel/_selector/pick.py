@@ -20,7 +20,7 @@ class Facts:
     """What is known of the devices at one moment. Any of it may be missing for any device."""
 
     def __init__(self, own_pid: int) -> None:
-        self.own_pid = own_pid  # What this process uses does not make a device busy for it.
+        self.own_pid = own_pid  # This process, and the memory that it holds, do not count as use.
         self.loads: dict[Device, Load] = {}
         self.obstacles: dict[Device, Obstacle] = {}
         self.lock_faults: dict[Device, str] = {}  # Why each "unusable" lock file is so.
@@ -111,7 +111,7 @@ def _shortage(match: Match, device: Device, facts: Facts) -> str | None:
 
 
 def _contention(device: Device, facts: Facts) -> int:
-    """0 if nobody has a right to the device, 1 if it is kept idle for a waiter, and 2 otherwise."""
+    """2 if it is claimed or cannot be locked, 1 if it is kept idle for a waiter, and else 0."""
     obstacle = facts.obstacles.get(device)
     if obstacle == "queued":
         return 0 if _activity(device, facts) else 1

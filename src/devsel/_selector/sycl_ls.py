@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from devsel._selector.span import Span
+from devsel._selector import Span
 
 _LINE = r"""(?aix)
     \[ (?P<backend> (?:ext_oneapi_)? (?:level_zero|opencl|hip|cuda) ) : [cg]pu

@@ -25,7 +25,7 @@ class Assignment:
         with resolve(request, context) as outcome:
             report.warn(outcome.warnings)
             for plan in outcome.plans:
-                report.mapping("worker", plan, outcome.rank, settings)
+                report.log_selection("worker", plan, outcome.rank, settings)
             self.settings = settings
             self.selections = [Selection(plan) for plan in outcome.plans]
             self._claim = outcome.hand_over_claim()

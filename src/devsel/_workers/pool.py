@@ -100,7 +100,7 @@ class DevicePoolExecutor(Executor):
 
 
 class _Crew:
-    """The workers and their queue. It does not refer to the executor, which can so be collected."""
+    """The workers and their queue. It must not keep the executor from being collected."""
 
     def __init__(self, assignment: Assignment, workers_per_device: int, setup: bytes) -> None:
         self._assignment = assignment

@@ -134,7 +134,7 @@ class _CtrlC:
 
     def __init__(self) -> None:
         self._in_task = False
-        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # As in a background job.
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # A background job ignores it.
             signal.signal(signal.SIGINT, self._interrupt)
 
     def __enter__(self) -> None:
@@ -152,7 +152,8 @@ def _serve(
     pipe: Connection[Any, Any], parent: int, removed: list[str], bind_cpus: bool, method: str | None
 ) -> None:
     die_with_parent(parent)
-    if sys.platform != "win32":  # The pipe's end is how the parent learns of this worker's death.
+    if sys.platform != "win32":
+        # The parent detects this worker's death by EOF, so no child may keep the pipe open.
         os.set_inheritable(pipe.fileno(), False)
         os.register_at_fork(after_in_child=pipe.close)
     begin_worker(dict.fromkeys([*removed, "DEVSEL"]), bind_cpus=bind_cpus)

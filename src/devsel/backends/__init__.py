@@ -1,6 +1,6 @@
 """The class that every backend derives from, built in or not.
 
-Only this package knows a vendor's names, variables and libraries.
+A vendor's variables and libraries are handled only in this package.
 """
 
 from __future__ import annotations

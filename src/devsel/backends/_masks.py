@@ -12,7 +12,7 @@ _NOTHING = ("", "-1", "none", "nodevfiles", "void")
 
 
 def misreading(name: str, env: Environment, left: int, total: int) -> list[tuple[str, str]]:
-    """A finding if the variable `name` seems to list more than the `left` of `total` it leaves."""
+    """A finding if the mask `name` is malformed, or lists more than the `left` that it shows."""
     value = env.get(name)
     if value is None or not total or value.strip().lower() in _NOTHING:
         return []

@@ -16,7 +16,7 @@ DEVICE_FILE = "/dev/kfd"
 _NODES = "/sys/class/kfd/kfd/topology/nodes"
 _PROCESSES = "/sys/class/kfd/kfd/proc"
 
-# sysfs has no flag for an integrated GPU, so these are the chips that come only so. An MI300A
+# sysfs has no flag for an integrated GPU, so these are the chips that are always one. An MI300A
 # (90402) shares its package with a CPU too, but is the accelerator that its machine is for.
 _INTEGRATED = {70000, 70003, 70005, 80001, 80100, 90002, 90009, 90012, 100103, 100303}
 _INTEGRATED |= {100305, 100306, 100307, 110003, *range(110500, 110600)}

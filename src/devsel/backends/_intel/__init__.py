@@ -22,7 +22,7 @@ SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 MASK = "ZE_AFFINITY_MASK"
 _WINDOWS = sys.platform == "win32"
 _LIBRARY = "ze_loader.dll" if _WINDOWS else "libze_intel_gpu.so.1"
-_STARTED = ("ur_adapter_level_zero", "pi_level_zero", "ze_intel_gpu")
+_LOADED_BY_A_START = ("ur_adapter_level_zero", "pi_level_zero", "ze_intel_gpu")
 
 
 class Xpu(Backend):
@@ -78,9 +78,9 @@ class Xpu(Backend):
         if _WINDOWS:
             from devsel.backends import _c
 
-            return any(_c.loaded(f"{name}.dll") for name in (*_STARTED, "ze_intel_gpu64"))
+            return any(_c.loaded(f"{name}.dll") for name in (*_LOADED_BY_A_START, "ze_intel_gpu64"))
         libraries = [path.rpartition("/lib")[2] for path in _host.mapped_files()]
-        if any(library.startswith(_STARTED) for library in libraries):
+        if any(library.startswith(_LOADED_BY_A_START) for library in libraries):
             return True
         if not any(library.startswith("sycl.") for library in libraries):
             return False

@@ -88,7 +88,7 @@ def loads_adapter(backend: str, env: Environment) -> bool:
     if env.get("UR_LOADER_PRELOAD_FILTER", "1").lower() in ("0", "false", "f", "no", "n"):
         return True
     terms = [term.partition(":") for term in env.get(SELECTOR, "*:*").split(";") if term]
-    for name, _, items in terms:  # What it cannot read, it leaves to the second reading.
+    for name, _, items in terms:  # On a term that it cannot parse, it loads the backend.
         if name.removeprefix("!") not in _BACKENDS or not all(items.removesuffix(",").split(",")):
             return True
     accepts = [term for term in terms if not term[0].startswith("!")] or [("*", ":", "*")]

@@ -133,7 +133,7 @@ class Cuda(Backend):
 
 
 def note_start_before_fork() -> None:
-    """A child that is forked after the start can never use CUDA, yet hears "not initialised"."""
+    """Note whether CUDA has started. In a forked child, libcuda wrongly says that it has not."""
     global _started_before_fork
     _started_before_fork |= _driver_status() == _STARTED
 

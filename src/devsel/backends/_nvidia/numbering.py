@@ -34,7 +34,7 @@ def cards(env: Environment) -> list[Card]:
 def in_default_order(env: Environment) -> list[Device]:
     """The devices in CUDA's own order, for an `env` that has no mask."""
     machine = cards(env)
-    if _numbers_are_plain(machine, env):
+    if _current_order_is_nvmls(machine, env):
         return [card.device for card in machine]
     return identify(ask_libcuda(env), machine)
 
@@ -60,7 +60,7 @@ def _from_libcuda(index: int, row: dict[str, Any]) -> Device:
     return Device("cuda", index, **{**row, "uuid": f"GPU-{row['uuid']}"})
 
 
-def _numbers_are_safe(machine: list[Card], env: Environment) -> bool:
+def _pci_order_is_nvmls(machine: list[Card], env: Environment) -> bool:
     """Whether CUDA, when it is told to use PCI order, numbers the cards as NVML does."""
     addresses = [card.device.pci or "" for card in machine]
     has_mps = "CUDA_MPS_PIPE_DIRECTORY" in env or os.path.exists("/tmp/nvidia-mps/control")
@@ -68,15 +68,15 @@ def _numbers_are_safe(machine: list[Card], env: Environment) -> bool:
     return are_whole and not has_mps and addresses == sorted(addresses)
 
 
-def _numbers_are_plain(machine: list[Card], env: Environment) -> bool:
+def _current_order_is_nvmls(machine: list[Card], env: Environment) -> bool:
     """Whether CUDA numbers the cards as NVML does under `env`. By default the fastest is first."""
     models = {(card.device.name, card.device.total_memory) for card in machine}
     is_pci_order = len(models) <= 1 or env.get(ORDER) == "PCI_BUS_ID"
-    return is_pci_order and _numbers_are_safe(machine, env)
+    return is_pci_order and _pci_order_is_nvmls(machine, env)
 
 
 def _without_mask(machine: list[Card], env: Environment) -> list[Device]:
-    by_number = _numbers_are_safe(machine, env)
+    by_number = _pci_order_is_nvmls(machine, env)
     instances = [instance for card in machine for instance in card.instances or ()]
     # An old driver shows a process the first MIG instance, and no other device at all.
     one_only = bool(instances) and nvml.driver_release() < SEVERAL_INSTANCES
@@ -111,7 +111,7 @@ def _inside_mask(machine: list[Card], env: Environment) -> list[Device]:
         if unknown := [uuid for uuid in uuids if uuid not in known]:
             raise NoDeviceError(f"CUDA shows {unknown[0]}, but NVML does not. Check nvidia-smi -L.")
         visible = [known[uuid] for uuid in uuids]
-    by_number = _numbers_are_safe(machine, env)
+    by_number = _pci_order_is_nvmls(machine, env)
     mask_has_uuids = entries[0].startswith(("GPU-", "MIG-"))
     inside: list[Device] = []
     for position, device in enumerate(visible):
@@ -138,7 +138,7 @@ def _read_plain_mask(
     """The devices, if each entry is a whole UUID or a number that can mean only one card."""
     by_entry = {str(card.device.uuid): card.device for card in machine if card.instances is None}
     if not entries[0].startswith("GPU-"):
-        is_plain = _numbers_are_plain(machine, env)
+        is_plain = _current_order_is_nvmls(machine, env)
         by_entry = {str(card.device.index): card.device for card in machine if is_plain}
         entries = [entry.strip(" ") for entry in entries]
     if len(set(entries)) == len(entries) and all(entry in by_entry for entry in entries):
