@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from devsel._host.settings import Layer
 
 SELECTOR = "ONEAPI_DEVICE_SELECTOR"
+ALLOWLIST = "SYCL_DEVICE_ALLOWLIST"
 MASK = "ZE_AFFINITY_MASK"
 _WINDOWS = sys.platform == "win32"
 _LIBRARY = "ze_loader.dll" if _WINDOWS else "libze_intel_gpu.so.1"
@@ -33,7 +34,7 @@ class Xpu(Backend):
     variables = (
         SELECTOR,
         MASK,
-        "SYCL_DEVICE_ALLOWLIST",
+        ALLOWLIST,
         "ZE_FLAT_DEVICE_HIERARCHY",
         "ZE_ENABLE_PCI_ID_DEVICE_ORDER",
     )
@@ -55,7 +56,7 @@ class Xpu(Backend):
         changes: Changes = {}
         entries = [device.placement.entry for device in devices]
         if layer == "driver":
-            groups = level_zero.mask_entries(devices, MASK, env)
+            groups = level_zero.mask_entries(devices, env)
             changes[MASK] = ",".join(entry for group in groups for entry in group)
             # The driver shows one tile of a card as a device, but several as the card again.
             entries = [
@@ -121,7 +122,7 @@ class Xpu(Backend):
         return [next(names) if device in used else None for device in visible]
 
     def masks_in(self, env: Environment) -> list[str]:
-        return [name for name in (SELECTOR, "SYCL_DEVICE_ALLOWLIST", MASK) if name in env]
+        return [name for name in (SELECTOR, ALLOWLIST, MASK) if name in env]
 
     def misreadings(self, env: Environment) -> list[tuple[str, str]]:
         from devsel.backends._intel import level_zero, sycl_filter
@@ -131,7 +132,7 @@ class Xpu(Backend):
         if env.get(MASK) == "":
             findings.append((f"{MASK} is empty, which shows every device", "Write -1 to hide all."))
         elif env.get(MASK, "default") != "default":
-            findings += level_zero.misreadings(roots, MASK, env)
+            findings += level_zero.misreadings(roots, env)
         return findings
 
     def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:

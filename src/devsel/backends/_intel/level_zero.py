@@ -6,8 +6,7 @@ from devsel._device import Device, Load, Placement, Process
 from devsel._errors import NoDeviceError
 from devsel._host import with_changes
 from devsel.backends import _ask
-from devsel.backends._intel import sycl_filter
-from devsel.backends._intel.sycl_filter import ALLOWLIST, SELECTOR
+from devsel.backends._intel import ALLOWLIST, MASK, SELECTOR, sycl_filter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -76,16 +75,16 @@ def loads(devices: Sequence[Device], env: Environment) -> list[Load]:
     ]
 
 
-def mask_entries(devices: Sequence[Device], mask: str, env: Environment) -> list[list[str]]:
-    """For each device that the driver will show, the entries of a new `mask` that make it up."""
-    machine = roots(with_changes(env, {mask: None}))
-    if env.get(mask) and not all(row.get("pci") for row in machine):
+def mask_entries(devices: Sequence[Device], env: Environment) -> list[list[str]]:
+    """For each device that the driver will show, the entries of a new mask that make it up."""
+    machine = roots(with_changes(env, {MASK: None}))
+    if env.get(MASK) and not all(row.get("pci") for row in machine):
         raise NoDeviceError(
-            f"this driver gives no PCI addresses, so devsel cannot rewrite {mask} safely. "
+            f"this driver gives no PCI addresses, so devsel cannot rewrite {MASK} safely. "
             "Leave the layer at its default."
         )
     chosen = {(device.placement.card, device.placement.part) for device in devices}
-    allowed = {(row["card"], row["part"]): row for row in roots(env)} if env.get(mask) else {}
+    allowed = {(row["card"], row["part"]): row for row in roots(env)} if env.get(MASK) else {}
     groups = []
     for number, row in enumerate(machine):
         tiles = [(tile["card"], tile["part"]) for tile in row["tiles"]]
@@ -93,24 +92,24 @@ def mask_entries(devices: Sequence[Device], mask: str, env: Environment) -> list
         if key not in chosen:
             entries = [f"{number}.{at}" for at, tile in enumerate(tiles) if tile in chosen]
         elif len(allowed.get(key, row)["tiles"]) < len(tiles):  # Only part of it was allocated.
-            inherited = (entry.strip() for entry in env[mask].split(","))
+            inherited = (entry.strip() for entry in env[MASK].split(","))
             entries = [",".join(entry for entry in inherited if entry.startswith(f"{number}."))]
         else:
             entries = [str(number)]
         groups += [entries] if entries else []
     if sum(map(len, groups)) != len(devices):
-        raise NoDeviceError(f"{mask} cannot show a card beside its own tile. Choose one of them.")
+        raise NoDeviceError(f"{MASK} cannot show a card beside its own tile. Choose one of them.")
     return groups
 
 
-def misreadings(left: list[Row], mask: str, env: Environment) -> list[tuple[str, str]]:
-    """A finding if the driver passed over entries of `mask`. `left` is what the mask leaves."""
+def misreadings(left: list[Row], env: Environment) -> list[tuple[str, str]]:
+    """A finding if the driver passed over entries of the mask. `left` is what that leaves."""
     from devsel.backends import _masks
 
-    machine, entries = roots(with_changes(env, {mask: None})), env[mask].replace(" ", "").split(",")
+    machine, entries = roots(with_changes(env, {MASK: None})), env[MASK].replace(" ", "").split(",")
     whole = {row["card"] for number, row in enumerate(machine) if str(number) in entries}
     read = sum(1 if row["card"] in whole else len(row["tiles"]) or 1 for row in left)
-    return _masks.misreading(mask, env, read, len(machine))
+    return _masks.misreading(MASK, env, read, len(machine))
 
 
 def _tile_number(row: Row) -> str:

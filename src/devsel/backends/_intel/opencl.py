@@ -7,8 +7,7 @@ from devsel._device import KINDS, Device, Placement
 from devsel._errors import NoDeviceError
 from devsel._host import with_changes
 from devsel.backends import Backend, _ask
-from devsel.backends._intel import sycl_filter
-from devsel.backends._intel.sycl_filter import ALLOWLIST, SELECTOR
+from devsel.backends._intel import ALLOWLIST, MASK, SELECTOR, sycl_filter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 
 class OpenCl(Backend):
     name = "opencl"
-    variables = (SELECTOR, ALLOWLIST, "ZE_AFFINITY_MASK")
+    variables = (SELECTOR, ALLOWLIST, MASK)
 
     def devices(self, env: Environment) -> list[Device]:
         unfiltered = with_changes(env, {SELECTOR: "opencl:*", ALLOWLIST: None})

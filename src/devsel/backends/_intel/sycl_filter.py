@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from devsel._errors import NoDeviceError
 from devsel._text import C_SPACE, is_number, quoted
+from devsel.backends._intel import ALLOWLIST, SELECTOR
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,8 +13,6 @@ if TYPE_CHECKING:
 
     from devsel._host import Environment
 
-SELECTOR = "ONEAPI_DEVICE_SELECTOR"
-ALLOWLIST = "SYCL_DEVICE_ALLOWLIST"
 _BACKENDS = ("host", "opencl", "level_zero", "cuda", "hip", "native_cpu", "offload", "*")
 _TYPES = ("cpu", "gpu", "host")
 
