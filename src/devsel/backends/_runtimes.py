@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from devsel import _host
+from devsel._device import by_backend
 from devsel._errors import TooLateError
 from devsel.backends import _registry
 
@@ -43,8 +44,9 @@ def why_too_late(
     env: Environment,
 ) -> str | None:
     """Why writing `variables` over `env` can no longer give this process `chosen`, if so."""
+    chosen_of = by_backend(chosen)
     for backend in backends:
-        wanted = _own(backend, chosen)
+        wanted = chosen_of.get(backend.name, [])
         try:
             if backend.started(env) and (visible := _started_on(backend, env)) != wanted:
                 if visible == [] and not backend.devices(env):
@@ -64,8 +66,9 @@ def why_too_late(
 
 def still_show(chosen: Sequence[Device], moved: set[str], env: Environment) -> bool:
     """Whether `env` shows exactly `chosen`, although the `moved` variables have changed."""
-    for name in {*_registry.accelerators(), *(device.backend for device in chosen)} - {"cpu"}:
-        wanted = [device for device in chosen if device.backend == name]
+    chosen_of = by_backend(chosen)
+    for name in {*_registry.accelerators(), *chosen_of} - {"cpu"}:
+        wanted = chosen_of.get(name, [])
         backend = None
         try:
             backend = _registry.get(name)
@@ -87,7 +90,3 @@ def _started_on(backend: Backend, env: Environment) -> list[Device] | None:
     if before is None or any(before.get(name) != env.get(name) for name in backend.variables):
         return None
     return backend.would_show(env)
-
-
-def _own(backend: Backend, chosen: Sequence[Device]) -> list[Device]:
-    return [device for device in chosen if device.backend == backend.name]
