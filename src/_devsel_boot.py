@@ -3,27 +3,66 @@
 PYTEST_DONT_REWRITE, since this runs before pytest could.
 """
 
-import gc
+from __future__ import annotations
+
 import os
 import sys
 
+import _devsel_guard
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from _devsel_guard import Orders, Variables, Verdict
+
+# These use no device, and have to work under a bad DEVSEL and with a broken devsel, to mend those.
+_DEVICELESS = (
+    "pip",
+    "ensurepip",
+    "venv",
+    "virtualenv",
+    "json.tool",
+    "platform",
+    "site",
+    "sysconfig",
+)
+# These use none either, unless they are told to `run` a program.
+_MANAGERS = ("conda", "pdm", "poetry", "uv")
+
+# How tools ask an interpreter about itself: with a script of their own, or with a line after -c.
+_QUESTION_SCRIPTS = ("/python_discovery/", "/virtualenv/discovery/", "/pdm/models/in_process/")
+_QUESTION_WORDS = ("platform", "sysconfig", "sys.executable", "sys.path", "prefix", "sys.version")
+_QUESTION_IMPORTS = {"json", "platform", "site", "struct", "sys", "sysconfig"}
+# poetry and uv need more than those, and always ask with -I.
+_ISOLATED_IMPORTS = {"importlib.util", "os", "pathlib", "python.get_interpreter_info"}
+
+_has_run = False
+
 
 def start() -> None:
-    """Apply DEVSEL, or end the process before the script runs."""
-    if "devsel" in sys.modules:  # `site` reads the .pth files of a virtual environment twice.
+    """Guard an inherited selection and apply DEVSEL, or end the process before the script runs."""
+    global _has_run
+    if _has_run or "devsel" in sys.modules:  # `site` reads a virtual environment's files twice.
         return
-    # While it is out of the environment, importing devsel does not apply it.
-    selector = os.environ.pop("DEVSEL", None)
-    if _is_pip():  # It has to work under a bad DEVSEL, and with a broken devsel, to mend those.
-        return
+    _has_run, program = True, _program()
+    if program in _DEVICELESS:
+        os.environ.pop("DEVSEL", None)
+    elif not (program in _MANAGERS and "run" not in sys.argv) and not _is_asked_about_itself():
+        is_guarded = _devsel_guard.start(_judge)
+        may_be_in_a_new_job = "SLURM_JOB_ID" in os.environ and not is_guarded
+        if os.environ.get("DEVSEL") or "LOCAL_RANK" in os.environ or may_be_in_a_new_job:
+            _select()
+
+
+def _select() -> None:
+    import gc
+
     # Importing makes many objects and no garbage, so they go straight to the oldest generation.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
+        _import_devsel()
         from devsel._process import from_hook
 
-        if selector is not None:
-            os.environ["DEVSEL"] = selector
         from_hook()
     except BaseException as error:
         # `site` would print an exception and then run the script anyway, on any device.
@@ -34,12 +73,51 @@ def start() -> None:
         gc.enable()
 
 
-def _is_pip() -> bool:
+def _judge(orders: Orders, env: dict[str, str], written: Variables) -> Verdict:
+    """Most guarded processes write no variable, and so never import devsel."""
+    _import_devsel()
+    from devsel._process import judge
+
+    return judge(orders, env, written)
+
+
+def _import_devsel() -> None:
+    """While DEVSEL is out of the environment, importing devsel does not apply it."""
+    selector = os.environ.pop("DEVSEL", None)
+    try:
+        __import__("devsel")
+    finally:
+        if selector is not None:
+            os.environ["DEVSEL"] = selector
+
+
+def _program() -> str:
+    """The name of the script or module that Python is to run, without a version number."""
     program = os.path.basename(sys.argv[0]) if sys.argv else ""
     if program == "-m":  # While Python starts, the module's name is only in `orig_argv`.
         module = sys.orig_argv[-len(sys.argv)]
         program = module.partition("m")[2] if module.startswith("-") else module
-    return program.removesuffix(".exe").rstrip("0123456789.") == "pip"
+    return program.removesuffix(".exe").rstrip("0123456789.")
+
+
+def _is_asked_about_itself() -> bool:
+    """If such a question fails, uv and others go on to another Python, which may lack devsel."""
+    script = sys.argv[0].replace(os.sep, "/") if sys.argv else ""
+    if script != "-c":
+        return any(folder in script for folder in _QUESTION_SCRIPTS)
+    code = sys.orig_argv[-len(sys.argv)]
+    if not any(word in code for word in _QUESTION_WORDS):
+        return False
+    import ast
+
+    try:
+        nodes = list(ast.walk(ast.parse(code)))
+    except (SyntaxError, ValueError):
+        return False
+    imports = {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    imports |= {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
+    harmless = _QUESTION_IMPORTS | (_ISOLATED_IMPORTS if sys.flags.isolated else set())
+    return bool(imports) and imports <= harmless
 
 
 def _report(error: BaseException) -> int:

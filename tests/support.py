@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rig import supplies
 from rig.host import PATIENCE
-from rig.machines import CUDA
+from rig.machines import CUDA, ROCM
 
 ROOT = Path(__file__).parent.parent
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
@@ -28,6 +28,15 @@ def case_id(case):
 
 def cards(*numbers):
     return {"cuda": [CUDA[number] for number in numbers]}
+
+
+def on_cards(machine, *numbers):
+    """What the witness says of a process that has these cards of a one-vendor machine."""
+    if machine.startswith("amd"):
+        return {"rocm": [ROCM[number] for number in numbers]}
+    if machine.startswith("intel"):
+        return {"xpu": [f"card{number}" for number in numbers]}
+    return cards(*numbers)
 
 
 def run(host, code, **options):

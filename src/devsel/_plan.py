@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from devsel._device import Device, Site
+import sys
+
+import _devsel_guard
+from devsel._device import Device, Site, by_backend
 from devsel._host import notes
 from devsel._host.notes import DamagedError, checked, checked_changes, optional
+from devsel._host.settings import GUARDS
 from devsel._text import listed, printable
+from devsel.backends import _registry, _runtimes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,10 +19,12 @@ if TYPE_CHECKING:
 
     from devsel._host import Changes, Environment
     from devsel._host.ranks import Rank
-    from devsel._host.settings import Layer
+    from devsel._host.settings import Guard, Layer
 
     # The layer whose variables hide the other devices, or "unhidden" if those stay visible.
     Hiding: TypeAlias = Layer | Literal["unhidden"]
+
+_confirmed_records: set[str] = set()  # Asking a driver takes time, so each is checked only once.
 
 
 class Owner:
@@ -39,6 +46,18 @@ class Owner:
         self.is_private: Final = is_private
 
 
+class Origin:
+    """Where a plan was made, so that a job which inherits its variables can take them back.
+
+    job:    the scheduler's job and step, or "" outside any.
+    before: the backends' variables as they were before any selection wrote to them.
+    """
+
+    def __init__(self, job: str, before: Mapping[str, str | None]) -> None:
+        self.job: Final = job
+        self.before: Final = before
+
+
 class Seat:
     """The position, among a plan's devices, of the one that a rank computes on."""
 
@@ -56,6 +75,8 @@ class Plan:
     changes:           what `Selection.changes` and `devsel env` show: those that the plan sets or
                        alters, and the `child_selector`.
     leases:            the claims that the devices lie inside, outermost first. See `_claims`.
+    guard:             what happens when a program that is given this plan writes its own mask.
+    origin:            None if release 0.1.0 made the plan.
     seat:              None until a rank has seen the plan.
     """
 
@@ -69,6 +90,8 @@ class Plan:
         layer: Hiding,
         leases: Sequence[str],
         owner: Owner,
+        guard: Guard = "warn",
+        origin: Origin | None = None,
         seat: Seat | None = None,
     ) -> None:
         self.devices: Final = tuple(devices)
@@ -78,6 +101,8 @@ class Plan:
         self.layer: Final = layer
         self.leases: Final = tuple(leases)
         self.owner: Final = owner
+        self.guard: Final = guard
+        self.origin: Final = origin
         self.seat: Final = seat
 
     @property
@@ -113,11 +138,15 @@ class Plan:
         if rank is None or (self.seat and self.seat.rank_tag == rank.tag):
             return self
         position = 0 if self.is_private_to(rank.tag) else rank.position_among(len(self.devices))
-        return self._with(self.leases, Seat(rank.tag, position))
+        return self._with(seat=Seat(rank.tag, position))
 
     def inside(self, leases: Sequence[str]) -> Plan:
         """This plan, with further leases."""
-        return self._with([*self.leases, *leases], self.seat)
+        return self._with(leases=[*self.leases, *leases])
+
+    def in_job(self, job: str) -> Plan:
+        """This plan, as if it had been made in that job."""
+        return self._with(origin=Origin(job, self.origin.before if self.origin else {}))
 
     def holds_in(self, env: Environment) -> bool:
         """Whether `env` still shows these devices, whatever a program has written since.
@@ -127,9 +156,18 @@ class Plan:
         moved = {name for name, value in self.backend_variables.items() if env.get(name) != value}
         if not moved or not self.hides:
             return not moved
-        from devsel.backends._runtimes import still_show
+        return _runtimes.still_show(self.devices, moved, env)
 
-        return still_show(self.devices, moved, env)
+    def taken_back_from(self, env: Environment) -> Changes:
+        """The changes that undo what this plan, or its guard, has written and `env` still has."""
+        orders = _devsel_guard.unpack(env.get(notes.GUARD, ""))
+        accepted = orders["accepted"] if orders else {}
+        return {
+            name: before
+            for name, before in (self.origin.before if self.origin else {}).items()
+            if env.get(name, before) != before
+            and env[name] in (self.backend_variables.get(name), accepted.get(name))
+        }
 
     def variables_to_write(self) -> Changes:
         """All that puts a process under this plan. DEVSEL is removed, or set for the children."""
@@ -139,6 +177,7 @@ class Plan:
             **self.changes,
             notes.LEASES: ",".join(self.leases) or None,
             notes.RECORD: notes.pack(encode(self)),
+            notes.GUARD: self._orders() if self.hides and self.guard != "off" else None,
         }
 
     def summary(self) -> str:
@@ -151,29 +190,66 @@ class Plan:
             text += f" as {torch_name}"
         return printable(text)
 
-    def _with(self, leases: Sequence[str], seat: Seat | None) -> Plan:
+    def _orders(self) -> str:
+        """The CPU's variables are not watched, since no value of theirs shows an accelerator."""
+        unwatched = _registry.get("cpu").variables
+        selected = {n: value for n, value in self.backend_variables.items() if n not in unwatched}
+        accelerators = by_backend(device for device in self.devices if device.backend != "cpu")
+        return _devsel_guard.pack(
+            {
+                "keeps": self.guard == "keep",
+                "devices": {name: list(map(str, own)) for name, own in accelerators.items()},
+                "selected": selected,
+                "accepted": selected,
+                "machine": _devsel_guard.MACHINE,
+                "job": self.origin.job if self.origin else "",
+                "python": sys.executable,
+            }
+        )
+
+    def _with(
+        self,
+        *,
+        leases: Sequence[str] | None = None,
+        origin: Origin | None = None,
+        seat: Seat | None = None,
+    ) -> Plan:
         return Plan(
             devices=self.devices,
             torch_names=self.torch_names,
             backend_variables=self.backend_variables,
             changes=self.changes,
             layer=self.layer,
-            leases=leases,
+            leases=leases or self.leases,
             owner=self.owner,
-            seat=seat,
+            guard=self.guard,
+            origin=origin or self.origin,
+            seat=seat or self.seat,
         )
 
 
 def recorded_plan(env: Environment) -> Plan | None:
-    """The plan in `_DEVSEL_RECORD`, if it still holds. A damaged record counts as none.
+    """The plan in `_DEVSEL_RECORD`, if it still holds.
 
     It was written by a parent, by DEVSEL, or by this process's own use(), even before a restart.
     """
+    plan = last_plan(env)
+    if plan is None or not plan.holds_in(env):
+        return None
+    # The same variables may have other cards behind them here, as in a cgroup or a container.
+    if env[notes.RECORD] not in _confirmed_records:
+        if not _runtimes.show(plan.devices, env, among_others=not plan.hides):
+            return None
+        _confirmed_records.add(env[notes.RECORD])
+    return plan
+
+
+def last_plan(env: Environment, *, on_any_machine: bool = False) -> Plan | None:
+    """The plan in `_DEVSEL_RECORD`, whether it holds or not. A damaged record counts as none."""
     try:
-        plan = notes.unpack(env.get(notes.RECORD, ""), decode)
+        return notes.unpack(env.get(notes.RECORD, ""), decode, on_any_machine=on_any_machine)
     except DamagedError:
         return None
-    return plan if plan and plan.holds_in(env) else None
 
 
 def has_damaged_record(env: Environment) -> bool:
@@ -184,9 +260,9 @@ def has_damaged_record(env: Environment) -> bool:
     return False
 
 
-# Record format 1, which is also the state of a pickled Selection. Every release reads these twelve
-# keys. Release 0.1.0 accepts further keys at the top and in a site, but crashes on one among a
-# device's facts.
+# Record format 1, which is also the state of a pickled Selection. Every release reads the first
+# twelve keys. Release 0.1.0 accepts further keys at the top and in a site, but crashes on one among
+# a device's facts.
 
 
 def encode(plan: Plan) -> dict[str, Any]:
@@ -203,6 +279,8 @@ def encode(plan: Plan) -> dict[str, Any]:
         "_private": plan.owner.is_private,
         "_seen_by": plan.seat.rank_tag if plan.seat else "",
         "_own": plan.position,
+        "_guard": plan.guard,
+        "_origin": plan.origin and (plan.origin.job, dict(plan.origin.before)),
     }
 
 
@@ -217,6 +295,7 @@ def decode(record: Mapping[Any, Any]) -> Plan:
     if len(torch_names) != len(devices) or position not in range(len(devices)):
         raise DamagedError
     layers: dict[str, Hiding] = {"runtime": "runtime", "driver": "driver", "": "unhidden"}
+    origin = optional(record.get("_origin"), tuple)
     return Plan(
         devices=devices,
         torch_names=torch_names,
@@ -230,6 +309,8 @@ def decode(record: Mapping[Any, Any]) -> Plan:
             rank_tag=checked(record["_made_for"], str) or None,
             is_private=checked(record["_private"], bool),
         ),
+        guard=GUARDS[record.get("_guard", "warn")],
+        origin=Origin(checked(origin[0], str), checked_changes(origin[1])) if origin else None,
         seat=Seat(seen_by, position) if seen_by else None,
     )
 

@@ -22,7 +22,7 @@ PATIENCE = 180  # seconds, after which a process counts as hung
 # Variables of the machine that runs the tests, which must not reach the made-up one.
 _OURS = ("DEVSEL", "_DEVSEL", "CUDA_", "HIP_", "ROCR_", "ZE_", "ONEAPI_", "SYCL_", "JAX_", "OCL_")
 _OURS += ("SLURM_", "LOCAL_", "OMPI_", "MPI_", "PALS_", "FLUX_", "PYTEST_", "PYTHON", "NO_COLOR")
-_OURS += ("TOY_", "PMI_", "MV2_", "MVP_", "TORCHELASTIC_")
+_OURS += ("NVIDIA_", "SLURMD_", "TOY_", "PMI_", "MV2_", "MVP_", "TORCHELASTIC_")
 
 _MOUNT = """
 tree=$1 preload=$2; shift 2
@@ -72,7 +72,8 @@ class Host:
         if machine.amd or machine.numa:
             supplies.require_namespaces()
             sysfs.write(self.folder / "root", machine)
-            self._prefix = ["unshare", "--map-root-user", "--mount", "sh", "-ec", _MOUNT, "mount"]
+            as_root = ["--map-root-user"] if os.getuid() else []  # Slurm cannot run inside that.
+            self._prefix = ["unshare", *as_root, "--mount", "sh", "-ec", _MOUNT, "mount"]
             self._prefix += [self.folder / "root", preload]
 
     def set_nvidia(self, machine):

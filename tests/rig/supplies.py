@@ -124,6 +124,37 @@ def require_namespaces():
         ) from None
 
 
+def slurm():
+    """A script that runs a command beside a private Slurm cluster."""
+    path = f"{os.environ['PATH']}:/usr/sbin"
+    needed = ("slurmctld", "slurmd", "srun", "munged", "ip")
+    if not all(shutil.which(name, path=path) for name in needed):
+        raise Unavailable("needs Slurm: Debian's slurmctld, slurmd, slurm-client, munge, iproute2")
+    try:
+        _run("unshare", "--net", "--pid", "--fork", "--mount-proc", "true")
+    except Unavailable:
+        raise Unavailable("needs root, to run Slurm in namespaces of its own") from None
+    return Path(__file__).with_name("slurm.sh")
+
+
+def without_network():
+    """The start of a command line whose program has only loopback."""
+    require_namespaces()
+    if shutil.which("ip") is None:
+        raise Unavailable("needs iproute2")
+    return "unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
+
+
+def tool(name):
+    """A Python tool in an environment of its own, without devsel, as pipx would install it."""
+
+    def install(folder):
+        _run(sys.executable, "-m", "venv", "--without-pip", folder)
+        _run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", name)
+
+    return _once(f"tool-{name}-{sys.implementation.cache_tag}", install) / "bin" / name
+
+
 def _level_zero_headers():
     if Path("/usr/include/level_zero/ze_ddi.h").exists():
         return "/usr/include"

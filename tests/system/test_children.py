@@ -213,3 +213,16 @@ def test_a_record_from_another_machine_names_no_device_here(on):
     job = f"{sys.executable} {script}"
     moved = f"{job}; unshare --map-root-user --uts sh -c 'hostname another-node; {job}'"
     assert host.devsel("run", "cuda:1", "--", "sh", "-c", moved).values == ["cuda:1", "None"]
+
+
+def test_a_record_is_not_trusted_once_other_cards_are_behind_its_variables(on):
+    """A device cgroup or a container gives a job such a view. Here the machine itself changes."""
+    host, behind_cgroup = on("nvidia-idle"), on(Machine(IDLE[4:6]))
+    script = host.script("""
+        import devsel, witness
+        before = devsel.current()
+        witness.report([before and str(before), witness.identify(devsel.use("cuda:0").device)])
+        witness.report()
+    """)
+    job = "env", f"STANDIN_NVIDIA={behind_cgroup.env['STANDIN_NVIDIA']}", sys.executable, script
+    assert host.devsel("run", "cuda:0", "--", *job).values == [[None, CUDA[4]], cards(4)]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from devsel import Device, Placement, Selection
 from devsel._host import notes, with_changes
 from devsel._host.ranks import Rank
-from devsel._plan import decode, encode, has_damaged_record, recorded_plan
+from devsel._plan import decode, encode, has_damaged_record, last_plan, recorded_plan
 from made_up import card, plan, tile
 
 # A record in the form that release 0.1.0 writes. system/test_releases.py runs the release itself.
@@ -52,6 +52,7 @@ RELEASED = {
     "_seen_by": "LOCAL_RANK=1/2",
     "_own": 0,
 }
+ADDED_SINCE = {"_guard": "warn", "_origin": None}
 DEVICES = [
     card(0, total_memory=1 << 30, integrated=True, entry="0", group="g"),
     card(1, state="lost", fault="it does not answer"),
@@ -71,11 +72,11 @@ def env_with(record):
     return {"ONEAPI_DEVICE_SELECTOR": "level_zero:2.1", notes.RECORD: notes.pack(record)}
 
 
-def test_the_released_record_is_read_and_written_again_unchanged():
-    read = recorded_plan(env_with(RELEASED))
+def test_the_released_record_is_read_and_written_again_whole():
+    read = last_plan(env_with(RELEASED))
     assert (str(read.devices[0]), read.devices[0].placement.state) == ("xpu:2.1", "nested")
     assert (read.owner.request_key, read.owner.rank_tag) == ("xpu:2.1,free", None)
-    assert encode(read) == RELEASED
+    assert encode(read) == RELEASED | ADDED_SINCE
 
 
 def test_the_stamp_and_the_marshal_version_are_those_of_the_release():
@@ -87,14 +88,14 @@ def test_the_stamp_and_the_marshal_version_are_those_of_the_release():
 def test_keys_that_a_later_release_adds_are_passed_over():
     later = copy.deepcopy(RELEASED) | {"_reserved": 1}
     later["_devices"][0][1]["arch"] = "x"
-    assert encode(recorded_plan(env_with(later))) == RELEASED
+    assert encode(last_plan(env_with(later))) == RELEASED | ADDED_SINCE
 
 
 @pytest.mark.parametrize("layer", ["runtime", "driver", "unhidden"])
 def test_a_plan_survives_its_own_environment(layer):
     made = plan(devices=DEVICES, layer=layer, child_selector="paper:rank", leases=["a=1/b"])
     made = made.seen_by(Rank("LOCAL_RANK", 3, 4))
-    read = recorded_plan(with_changes({}, made.variables_to_write()))
+    read = last_plan(with_changes({}, made.variables_to_write()))
     assert list(map(everything_about, read.devices)) == list(map(everything_about, DEVICES))
     assert (read.layer, read.position, read.leases) == (layer, 3, ("a=1/b",))
     assert (read.child_selector, read.torch_names) == ("paper:rank", made.torch_names)
@@ -111,7 +112,7 @@ def test_a_selection_and_its_devices_survive_pickling(protocol):
 def test_a_record_from_another_machine_is_none_and_is_not_damaged():
     env = env_with(RELEASED)
     env[notes.RECORD] = env[notes.RECORD].replace(":", ":another-", 1)
-    assert (recorded_plan(env), has_damaged_record(env)) == (None, False)
+    assert (last_plan(env), has_damaged_record(env)) == (None, False)
 
 
 def test_a_record_whose_variables_show_other_devices_is_none():
@@ -141,8 +142,9 @@ def replaced(value, path, new):
 )
 def test_a_record_with_any_field_replaced_is_refused_or_can_be_used(wrong):
     refusals = 0
-    for path in places(RELEASED):
-        env = env_with(replaced(RELEASED, path, wrong))
+    record = RELEASED | {"_guard": "keep", "_origin": ("7.0", {"ZE_AFFINITY_MASK": "2"})}
+    for path in places(record):
+        env = env_with(replaced(record, path, wrong))
         refusals += has_damaged_record(env)
         if not has_damaged_record(env):
             read = notes.unpack(env[notes.RECORD], decode)

@@ -36,6 +36,8 @@ def test_only_commit_and_a_probes_own_process_write_the_environment():
     def writes(node):
         is_store = isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)
         is_call = isinstance(node, ast.Attribute) and node.attr in ("pop", "update", "setdefault")
+        if isinstance(node, ast.Attribute) and ast.unparse(node) == "_devsel_guard.commit":
+            return True
         return (is_store or is_call) and ast.unparse(node.value) == "os.environ"
 
     assert [name for name in modules_with(writes) if "probe" not in name] == ["_process/state.py"]

@@ -86,7 +86,7 @@ def _perform(arguments: Arguments, command: list[str]) -> int:
         case "doctor":
             from devsel._cli.doctor import doctor
 
-            return doctor(as_json=arguments.as_json)
+            return doctor(arguments.python, as_json=arguments.as_json)
         case "completion":
             from devsel._cli.completion import completion
 

@@ -6,13 +6,13 @@ import argparse
 import os
 
 import devsel
-from devsel._host.settings import Settings
+from devsel._host.settings import GUARDS, Settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Literal
 
-    from devsel._host.settings import Layer
+    from devsel._host.settings import Guard, Layer
 
 _EXAMPLES = """\
 examples:
@@ -44,12 +44,16 @@ class Arguments:
     selector: str  # For `list` it may be None.
     wait: str | None = None
     layer: Layer | None = None
+    guard: Guard | None = None
     bind_cpus: bool | None = None
+    python: str | None = None
     keep_going = everything = watch = as_json = False
     shell: str
 
     def settings(self) -> Settings:
-        return Settings(os.environ, wait=self.wait, layer=self.layer, bind_cpus=self.bind_cpus)
+        return Settings(
+            os.environ, wait=self.wait, layer=self.layer, guard=self.guard, bind_cpus=self.bind_cpus
+        )
 
 
 def parse(words: list[str], *, has_command: bool) -> Arguments:
@@ -88,7 +92,8 @@ def _is_seconds(word: str) -> bool:
 def _has_other_selector(words: list[str], at: int) -> bool:
     """Whether a selector stands elsewhere, so that `--wait 1` cannot mean device 1."""
     rest = words[1:at] + words[at + 2 :]
-    return any(not word.startswith("--") and word not in ("driver", "runtime") for word in rest)
+    values_of_options = ("driver", "runtime", *GUARDS)
+    return any(not word.startswith("--") and word not in values_of_options for word in rest)
 
 
 def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -141,9 +146,13 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     form.add_argument("--shell", choices=shells, default="sh", help="the syntax (default: sh)")
     _add_json(form)
 
-    _add_json(
-        add("doctor", "find what is wrong, and prove each device", "devsel doctor > report.txt")
+    doctor = add(
+        "doctor", "find what is wrong, and prove each device", "devsel doctor > report.txt"
     )
+    doctor.add_argument(
+        "--python", metavar="PATH", help="check that DEVSEL works there (default: python on PATH)"
+    )
+    _add_json(doctor)
 
     completion = add("completion", "print shell completion", 'eval "$(devsel completion bash)"')
     completion.add_argument("shell", choices=("bash", "zsh", "fish", "powershell"))
@@ -161,6 +170,11 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
         help="wait for a pick; for ever if SECONDS is left out",
     )
     _add_layer(parser)
+    parser.add_argument(
+        "--guard",
+        choices=list(GUARDS),
+        help="if the command writes its own mask (default: keep after a free pick, else warn)",
+    )
     parser.add_argument(
         "--bind-cpus", action="store_true", default=None, help="run on the CPUs near the device"
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import platform
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypedDict
@@ -13,14 +12,17 @@ from typing import TYPE_CHECKING, TypedDict
 import devsel
 from devsel import _process
 from devsel._claims import open_ledger
+from devsel._cli.hook_check import hook_findings
 from devsel._device import Device, shown
 from devsel._errors import DevselError
 from devsel._frameworks import torch_vendor
 from devsel._host import with_changes
 from devsel._host.settings import OPTIONS, Settings, variable_of
 from devsel._resolver import find_devices
+from devsel._resolver.grant import doubts
 from devsel._resolver.request import Context, Request
 from devsel._resolver.variables import involved, variable_names
+from devsel._selector import parse
 from devsel._text import counted, is_blank, printable, quoted
 from devsel.backends import _registry
 
@@ -31,8 +33,6 @@ if TYPE_CHECKING:
     from devsel._resolver.inventory import Inventory
 
     Finding = tuple[str, str]  # What is wrong, and the fix.
-
-_HOOK_PATIENCE = 60  # seconds
 
 
 class Proof(TypedDict):
@@ -61,8 +61,8 @@ class Report(TypedDict):
     findings: list[Problem]
 
 
-def doctor(*, as_json: bool) -> int:
-    report = _examine(os.environ.copy())
+def doctor(python: str | None, *, as_json: bool) -> int:
+    report = _examine(os.environ.copy(), python)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -71,7 +71,7 @@ def doctor(*, as_json: bool) -> int:
     return 1 if report["findings"] else 0
 
 
-def _examine(given_env: dict[str, str]) -> Report:
+def _examine(given_env: dict[str, str], python: str | None) -> Report:
     findings = list(_bad_options(given_env))
     # A bad option would stop every other check, so they then run with the defaults.
     env = (
@@ -83,14 +83,15 @@ def _examine(given_env: dict[str, str]) -> Report:
     with ThreadPoolExecutor(4) as pool:
         proofs = list(pool.map(lambda device: _prove(device, env), devices))
     findings += [
-        *(finding for name in inventory.accelerators for finding in inventory.misreadings(name)),
+        *(finding for name in inventory.accelerators for finding in inventory.remarks(name)),
+        *doubts(inventory.accelerators, inventory),
         *(
             (fault, "Mend the driver, or select another device.")
             for fault in inventory.faults(inventory.accelerators)
         ),
         *_unmeasurable(devices, inventory),
         *_exported_selector(context),
-        *_hook(env),
+        *hook_findings(python, env),
         *_foreign_torch(devices, inventory),
         *_lock_directory(devices, env),
         *(_wrong_card(proof) for proof in proofs if proof["proved"] is False),
@@ -175,23 +176,6 @@ def _exported_selector(context: Context) -> Iterator[Finding]:
         yield f"DEVSEL stops every Python program: {error}", "Mend it, or `unset DEVSEL`."
 
 
-def _hook(env: dict[str, str]) -> Iterator[Finding]:
-    """Applying DEVSEL removes it, so a program that still has it was never narrowed."""
-    command = [sys.executable, "-c", "import os; raise SystemExit('DEVSEL' in os.environ)"]
-    try:
-        child = subprocess.run(
-            command, env={**env, "DEVSEL": "cpu"}, capture_output=True, timeout=_HOOK_PATIENCE
-        )
-    except subprocess.TimeoutExpired:
-        child = None
-    if child is None or child.returncode:
-        yield (
-            "the start-up hook does not run, so DEVSEL does nothing until a script imports devsel",
-            "Install devsel with pip or uv into this environment (not with --target or "
-            "PYTHONPATH), or use `devsel run`.",
-        )
-
-
 def _foreign_torch(devices: list[Device], inventory: Inventory) -> Iterator[Finding]:
     built_for = torch_vendor()
     vendors = [name for name in inventory.gpu_backends() if any(d.backend == name for d in devices)]
@@ -222,3 +206,16 @@ def _notes(devices: list[Device], context: Context) -> Iterator[str]:
         yield f"torch was built for {built_for}"
     if context.rank:
         yield f"this is {context.rank}"
+    if _exported_selector_picks():
+        yield (
+            "DEVSEL picks, so while it is exported every Python program takes a card, even a "
+            "linter. Set it for one command only: DEVSEL=... python app.py"
+        )
+
+
+def _exported_selector_picks() -> bool:
+    try:
+        selector = parse(_process.selector_set_aside or "cpu", _registry.exists)
+    except DevselError:  # That is a finding already.
+        return False
+    return any(term.claims for term in selector.without_auto(is_rank=False).terms)

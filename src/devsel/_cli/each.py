@@ -11,8 +11,9 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from devsel._cli.handover import wrong_order
 from devsel._cli.relay import Relay
-from devsel._cli.run import cannot_run
+from devsel._cli.run import cannot_run, environment_for
 from devsel._host.processes import group_is_running
 from devsel._process import report
 from devsel._selection import plan_of
@@ -45,7 +46,7 @@ class _Copy:
                 binding.apply()
 
         # Through a pipe, Python would hold its output back until the end.
-        env = {"PYTHONUNBUFFERED": "1", **selection.environ()}
+        env = {"PYTHONUNBUFFERED": "1", **environment_for(plan_of(selection))}
         self.process = subprocess.Popen(
             command,
             env=env,
@@ -80,6 +81,7 @@ class _Copy:
 
 
 def each(selector: str, command: list[str], settings: Settings, *, keep_going: bool) -> int:
+    report.warn(wrong_order("each", selector, command))
     assignment = Assignment(selector, settings)
     copies: list[_Copy] = []
     ended: queue.SimpleQueue[_Copy] = queue.SimpleQueue()

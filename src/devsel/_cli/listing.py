@@ -6,10 +6,12 @@ import json
 import time
 
 from devsel._cli.survey import survey
+from devsel._process import report
 
 
 def list_devices(selector: str | None, *, everything: bool, watch: bool, as_json: bool) -> int:
     found = survey(selector, everything=everything)
+    report.warn(found.warnings)
     if as_json:
         # As in `devsel.devices()`, spare and lost devices appear only if a selector names them.
         rows = [row for row in found.rows if selector or row.device.placement.state == "shown"]

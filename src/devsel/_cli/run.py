@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from devsel import _process
+from devsel._cli.handover import wrong_order
 from devsel._host import with_changes
 from devsel._process import report
 from devsel._process.apply import context_for_others
@@ -17,9 +19,13 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
     from devsel._host.settings import Settings
+    from devsel._plan import Plan
+
+_GUARD_FOLDER = os.path.join(os.path.dirname(_process.__file__), "pythonpath")
 
 
 def run(selector: str, command: list[str], settings: Settings) -> int:
+    report.warn(wrong_order("run", selector, command))
     with resolve(Request(selector, "launch", settings), context_for_others()) as outcome:
         report.warn(outcome.warnings)
         report.log_selection(outcome.selector, outcome.plan, outcome.rank, settings)
@@ -28,9 +34,18 @@ def run(selector: str, command: list[str], settings: Settings) -> int:
         if outcome.claim:
             outcome.claim.survive_exec()
         try:
-            return _become(command, with_changes(os.environ, outcome.plan.variables_to_write()))
+            return _become(command, environment_for(outcome.plan))
         except (OSError, ValueError) as error:
             return cannot_run(command, error)
+
+
+def environment_for(plan: Plan) -> dict[str, str]:
+    """Under `keep`, PYTHONPATH starts the guard even in a Python that has no devsel."""
+    env = with_changes(os.environ, plan.variables_to_write())
+    path = env.get("PYTHONPATH")
+    if plan.guard == "keep" and _GUARD_FOLDER not in (path or "").split(os.pathsep):
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (_GUARD_FOLDER, path)))
+    return env
 
 
 def cannot_run(command: list[str], error: Exception) -> int:

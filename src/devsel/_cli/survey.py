@@ -57,6 +57,7 @@ class Survey:
     rows: list[Row]
     problems: list[str]
     masks: list[str]  # The inherited variables that the numbers count inside.
+    warnings: list[str]  # About those of them that do not say what was meant.
 
 
 def survey(selector: str | None, *, everything: bool) -> Survey:
@@ -76,7 +77,8 @@ def survey(selector: str | None, *, everything: bool) -> Survey:
     _find_claims(rows, inventory)
     working = map(_registry.get, filter(inventory.is_working, names))
     masks = [mask for backend in working for mask in backend.masks_in(inventory.env)]
-    return Survey(rows, problems, [] if everything else list(dict.fromkeys(masks)))
+    masks = [] if everything else list(dict.fromkeys(masks))
+    return Survey(rows, problems, masks, inventory.mask_warnings())
 
 
 def _matching(request: Request, names: list[str], context: Context) -> list[Row]:

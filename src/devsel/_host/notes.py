@@ -7,9 +7,8 @@ marshal version never change. A note is text from outside, and its reader checks
 from __future__ import annotations
 
 import marshal  # Importing `json` costs as much as starting Python.
-import os
-import sys
 
+from _devsel_guard import MACHINE, ORDERS
 from devsel._host import is_writable
 
 TYPE_CHECKING = False
@@ -25,11 +24,8 @@ RECORD = "_DEVSEL_RECORD"  # The plan in force.
 LEASES = "_DEVSEL_LEASES"  # The claims of this process and its ancestors.
 CALLS = "_DEVSEL_CALLS"  # Where this process and its ancestors called use().
 RESPAWN = "_DEVSEL_RESPAWN"  # What a process hands to itself across a restart.
+GUARD = ORDERS  # The selection to guard. `_devsel_guard` packs and unpacks this one.
 
-if sys.platform == "win32":
-    _MACHINE = os.environ.get("COMPUTERNAME", "")
-else:
-    _MACHINE = os.uname().nodename
 _FORMAT, _MARSHAL_VERSION = "1", 4
 
 
@@ -38,10 +34,12 @@ class DamagedError(Exception):
 
 
 def pack(value: dict[Any, Any]) -> str:
-    return f"{_FORMAT}:{_MACHINE}:{marshal.dumps(value, _MARSHAL_VERSION).hex()}"
+    return f"{_FORMAT}:{MACHINE}:{marshal.dumps(value, _MARSHAL_VERSION).hex()}"
 
 
-def unpack(text: str, decode: Callable[[dict[Any, Any]], T]) -> T | None:
+def unpack(
+    text: str, decode: Callable[[dict[Any, Any]], T], *, on_any_machine: bool = False
+) -> T | None:
     """What `decode` makes of a note. None if there is no note, or it is from another machine.
 
     srun and ssh carry variables to other machines, where they say nothing about the devices.
@@ -51,7 +49,7 @@ def unpack(text: str, decode: Callable[[dict[Any, Any]], T]) -> T | None:
     stamp, _, digits = text.rpartition(":")
     if not stamp.startswith(f"{_FORMAT}:"):
         raise DamagedError
-    if stamp != f"{_FORMAT}:{_MACHINE}":
+    if stamp != f"{_FORMAT}:{MACHINE}" and not on_any_machine:
         return None
     try:
         return decode(checked(marshal.loads(bytes.fromhex(digits)), dict))

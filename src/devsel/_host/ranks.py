@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from devsel._host import slurm
 from devsel._text import counted, is_number, listed
 
 TYPE_CHECKING = False
@@ -109,9 +110,7 @@ def _slurm_rank(env: Environment) -> Rank | None:
     if index is None or not layout:  # A batch script has SLURM_LOCALID too, but is no step.
         return None
     size = _tasks_on_node(layout, _number(env, "SLURM_NODEID") or 0)
-    bound = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
-    unbound = any("none" in env.get(name, "") for name in ("SLURM_GPU_BIND", "SLURM_TRES_BIND"))
-    return Rank("SLURM_LOCALID", index, size, has_own_devices=bound and not unbound)
+    return Rank("SLURM_LOCALID", index, size, has_own_devices=slurm.gives_each_task_its_own(env))
 
 
 def _tasks_on_node(layout: str, node: int) -> int | None:

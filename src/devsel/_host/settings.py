@@ -12,9 +12,21 @@ if TYPE_CHECKING:
     from devsel._host import Environment
 
     Layer: TypeAlias = Literal["runtime", "driver"]
-    Option: TypeAlias = Literal["wait", "layer", "bind_cpus", "respawn", "verbose", "probe_timeout"]
+    Guard: TypeAlias = Literal["keep", "warn", "off"]
+    Option: TypeAlias = Literal[
+        "wait", "layer", "guard", "bind_cpus", "respawn", "verbose", "probe_timeout"
+    ]
 
-OPTIONS: tuple[Option, ...] = ("wait", "layer", "bind_cpus", "respawn", "verbose", "probe_timeout")
+OPTIONS: tuple[Option, ...] = (
+    "wait",
+    "layer",
+    "guard",
+    "bind_cpus",
+    "respawn",
+    "verbose",
+    "probe_timeout",
+)
+GUARDS: dict[str, Guard] = {"keep": "keep", "warn": "warn", "off": "off"}
 _FOREVER = float("inf")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -28,11 +40,13 @@ class Settings:
         *,
         wait: float | str | None = None,
         layer: Layer | None = None,
+        guard: Guard | None = None,
         bind_cpus: bool | None = None,
         respawn: bool | None = None,
     ) -> None:
         self.wait: Final = _wait(*_look_up("wait", wait, env))
         self.layer: Final = _layer(*_look_up("layer", layer, env))
+        self.guard: Final = _guard(*_look_up("guard", guard, env))  # None: the selector decides.
         self.bind_cpus: Final = bool(_switch(*_look_up("bind_cpus", bind_cpus, env)))
         self.respawn: Final = _switch(*_look_up("respawn", respawn, env))  # None: if it is safe.
         self.verbose: Final = bool(_switch(*_look_up("verbose", None, env)))
@@ -87,6 +101,14 @@ def _layer(name: str, text: str) -> Layer:
     if text not in ("", "runtime", "driver"):
         raise SelectorError(f"{name} is {quoted(text)}. Give runtime or driver.")
     return "driver" if text == "driver" else "runtime"
+
+
+def _guard(name: str, text: str) -> Guard | None:
+    if text == "0" or _WORDS.get(text) is False:
+        return "off"
+    if text and text not in GUARDS:
+        raise SelectorError(f"{name} is {quoted(text)}. Give keep, warn or off.")
+    return GUARDS.get(text)
 
 
 def _switch(name: str, text: str) -> bool | None:

@@ -12,6 +12,8 @@ This file applies DEVSEL before the program runs, from the start-up hook or at `
     apply      resolve a request, and commit its plan or restart for it
     keep       go on under the plan in force; devsel.current()
     state      what is remembered between calls, and `commit`, the only writer of os.environ
+    guard      what a program's own write to the variables means; `_devsel_guard` watches for those
+    jobs       ending a submitter's selection where a Slurm job begins
     restart    executing the process again; `hazards` may forbid it, and `beginning` says from where
     calls      answering the use() calls that a multiprocessing worker imports again
     children   warnings about other processes that a selection does not reach
@@ -26,16 +28,28 @@ import sys
 from devsel import _host
 from devsel._process import beginning  # noqa: F401 (It must see the process before the program runs.)
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from _devsel_guard import Orders, Variables, Verdict
+
 #: The DEVSEL that the `devsel` command found and removed. The command must run even if that is bad.
 selector_set_aside: str | None = None
 
 
 def on_import() -> None:
-    """Resume after a restart, and then apply DEVSEL if the start-up hook has not.
+    """Take up what this process has inherited, and then apply DEVSEL if the hook has not.
 
-    The hook (`_devsel_boot`) runs if DEVSEL is set, or both LOCAL_RANK and _DEVSEL_RECORD are. It
-    takes DEVSEL out of the environment while it imports devsel, and calls `from_hook` afterwards.
+    The start-up hook (`_devsel_boot`) runs if DEVSEL or _DEVSEL_RECORD is set. It takes DEVSEL out
+    of the environment while it imports devsel, and calls `from_hook` afterwards.
     """
+    if "SLURM_JOB_ID" in os.environ and "_DEVSEL_RECORD" in os.environ:
+        from devsel._process.jobs import leave_submitters_selection
+
+        leave_submitters_selection()
+    if "_DEVSEL_GUARD" in os.environ:
+        import _devsel_guard
+
+        _devsel_guard.start(judge)
     if "_DEVSEL_RESPAWN" in os.environ:
         from devsel._process.restart import resume
 
@@ -54,6 +68,13 @@ def from_hook() -> None:
     finally:
         for folder in later:
             sys.path.remove(folder)
+
+
+def judge(orders: Orders, env: dict[str, str], written: Variables) -> Verdict:
+    """The guard's judge. Few programs write a variable, so it is imported only then."""
+    from devsel._process import guard
+
+    return guard.judge(orders, env, written)
 
 
 def _start() -> None:

@@ -42,6 +42,8 @@ def apply(request: Request, state: State, context: Context, call: Call | None) -
             from devsel._process.restart import restart
 
             # This never returns: it executes the process again, or raises.
+            if call:  # Until its second life reaches this use(), it is guarded as it was now.
+                variables[notes.GUARD] = env.get(notes.GUARD)
             restart(after, variables, why=why, selector=outcome.selector, settings=settings)
 
         binding = report.binding_for(plan, settings)

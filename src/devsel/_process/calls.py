@@ -41,6 +41,7 @@ class Call:
     def __init__(self, value: object, env: Environment, *, hide: bool) -> None:
         self._env = env
         self._hide = hide
+        self._names_devices = value is not None
         self._site = report.call_site()
         self._key = self._site, None if hide else _checksum(value)
         try:
@@ -80,6 +81,9 @@ class Call:
 
     def add_to(self, plan: Plan, state: State, variables: Changes) -> tuple[State, Changes]:
         """The state and the variables to commit, with this call and its result added to them."""
+        if self._names_devices or notes.GUARD not in self._env:
+            # A program that chooses for itself may change its mind, so the guard ends.
+            variables = variables | {notes.GUARD: None}
         calls = dict(state.calls)
         gave = [] if self._hide else [identity(device) for device in plan.devices]
         if calls.get(self._key, gave) != gave:

@@ -6,7 +6,8 @@ import _thread
 import os
 import sys
 
-from devsel import _host
+import _devsel_guard
+from devsel import _host, _process
 from devsel._plan import recorded_plan
 from devsel._text import is_blank
 from devsel.backends import _runtimes
@@ -156,11 +157,7 @@ def commit(
     It cannot fail. Whatever can fail or warn comes before it, so a failed call changes nothing.
     """
     with _this.writing, _host.indivisible:
-        for name, value in variables.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        _devsel_guard.commit(variables, _process.judge)
         if in_time_for:
             _runtimes.settle(in_time_for, os.environ.copy())
         replaced, _this.state = _this.state.claim_of_use, state

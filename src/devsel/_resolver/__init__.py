@@ -4,6 +4,7 @@ Every entry point calls `resolve`. It may wait, and may take a claim, but it wri
 none of this process's state. The steps are these, in order:
 
     request     what the caller gave                  ->  a selector
+      grant       (under Slurm: only the GPUs that it has granted)
     inventory   each term of a choice                 ->  its candidates
     (here)      an attempt at each choice in turn     ->  Met, Busy or Unmet
       acquire     (if the load matters: measure, pick and lock)
@@ -17,6 +18,7 @@ from __future__ import annotations
 
 from devsel._device import by_backend
 from devsel._errors import NoDeviceError
+from devsel._host import slurm
 from devsel._plan import has_damaged_record
 from devsel._resolver.variables import plan_for_one_process, plans_for_workers
 from devsel._selector.match import refuse_overlap, take_in_order
@@ -275,6 +277,8 @@ def _warnings(
             "_DEVSEL_RECORD is damaged, so devsel cannot tell what a parent process selected, and "
             "goes by the visible devices alone. Unset it."
         )
+    if context.inherited is None:  # Or else the selection that made it has given these.
+        yield from _doubts_about_the_allocation(met.devices(rank), context)
     if rank:
         from devsel._resolver.split import sharing_warnings
 
@@ -284,3 +288,12 @@ def _warnings(
 
         yield from fallback_warnings(selector, met.devices(rank)[0], passed_over, context.inventory)
     yield from met.warnings
+
+
+def _doubts_about_the_allocation(devices: list[Device], context: Context) -> Iterator[str]:
+    yield from context.inventory.mask_warnings()
+    if slurm.job_id(context.numbering_env):
+        from devsel._resolver.grant import doubts
+
+        findings = doubts(by_backend(devices), context.inventory)
+        yield from (f"{finding}. {fix}" for finding, fix in findings)

@@ -77,8 +77,8 @@ def _what_hides(name: str, inventory: Inventory) -> list[str]:
     """The broken driver or the inherited variables that keep devices of this backend away."""
     if name in inventory.problems:
         return [inventory.problems[name]]
-    if misreadings := inventory.misreadings(name):
-        return [f"{finding}. {fix}" for finding, fix in misreadings]
+    if remarks := inventory.remarks(name):
+        return [f"{finding}. {fix}" for finding, fix in remarks]
     variables = _registry.get(name).masks_in(inventory.env) if inventory.is_present(name) else ()
     masks = [f"{variable}={quoted(inventory.env[variable])}" for variable in variables]
     effect = "Numbers count from 0 inside" if inventory.of(name) else f"No {name} device is left by"

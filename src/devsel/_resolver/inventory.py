@@ -118,11 +118,39 @@ class Inventory:
         return self.is_present(name) and name not in self.problems
 
     def misreadings(self, name: str) -> list[tuple[str, str]]:
-        if not self.of(name) and not self.is_working(name):
+        return self._findings(name, lambda backend: backend.misreadings(self.env))
+
+    def remarks(self, name: str) -> list[tuple[str, str]]:
+        """The misreadings, or else the cautions, which a malformed variable would only confuse."""
+        return self.misreadings(name) or self._findings(name, lambda b: b.cautions(self.env))
+
+    def mask_warnings(self) -> list[str]:
+        """A warning for each inherited mask that plainly does not say what was meant.
+
+        Slurm writes one list into every vendor's mask, and HIP reads NVIDIA's. So a value draws no
+        warning if another backend reads it well, and only one if none does.
+        """
+        findings = {name: self.misreadings(name) for name in self.accelerators}
+        if not any(findings.values()):
             return []
+        values = {name: self._mask_values(name) for name in filter(self.is_working, findings)}
+        settled = [values[name] for name in values if not findings[name] and self.of(name)]
+        warnings = []
+        for name in filter(findings.get, values):
+            if not values[name] or not any(values[name] <= others for others in settled):
+                warnings += [f"{finding}. {fix}" for finding, fix in findings[name]]
+                settled.append(values[name])
+        return warnings
+
+    def _mask_values(self, name: str) -> set[str]:
+        return {self.env[variable] for variable in _registry.get(name).masks_in(self.env)}
+
+    def _findings(
+        self, name: str, question: Callable[[Backend], list[tuple[str, str]]]
+    ) -> list[tuple[str, str]]:
         try:
-            return _registry.get(name).misreadings(self.env)
-        except NoDeviceError:
+            return question(_registry.get(name)) if self.is_working(name) else []
+        except Exception:  # A backend that cannot explain its variables may still select.
             return []
 
     def _list(self, backend: Backend) -> list[Device]:

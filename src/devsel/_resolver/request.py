@@ -6,7 +6,7 @@ import sys
 
 from devsel._device import Device, by_backend, identity
 from devsel._errors import SelectorError
-from devsel._host import notes, with_changes
+from devsel._host import notes, slurm, with_changes
 from devsel._host.ranks import local_rank
 from devsel._plan import Plan, recorded_plan
 from devsel._resolver.inventory import Inventory
@@ -88,8 +88,9 @@ class Context:
     """All that the resolver knows of the calling process. It never reads `os.environ` itself.
 
     current_env:   the environment as it is now.
-    numbering_env: the environment as it was before this process's first use(), which is
-                   `current_env` with the `baseline` put back. `cuda:1` is its second device.
+    arrival_env:   the environment as it was before this process's first use(), which is
+                   `current_env` with the `baseline` put back.
+    numbering_env: the same, with any mask that Slurm has left out. `cuda:1` is its second device.
     inventory:     the devices that `numbering_env` shows. They are called the allocation.
     inherited:     the plan with which DEVSEL or a parent made that allocation, if one did.
     claim_of_use:  the claim of this process's last use().
@@ -102,7 +103,8 @@ class Context:
         claim_of_use: Claim | None = None,
     ) -> None:
         self.current_env: Final = current_env
-        self.numbering_env: Final = with_changes(current_env, baseline or {})
+        self.arrival_env: Final = with_changes(current_env, baseline or {})
+        self.numbering_env: Final = _inside_the_grant(self.arrival_env)
         self.inventory: Final = Inventory(self.numbering_env)
         self.inherited: Final = recorded_plan(self.numbering_env)
         self.rank: Final = _owning(self.inherited, local_rank(self.numbering_env))
@@ -117,6 +119,14 @@ class Context:
         if source and source.leases:
             return source.leases
         return notes.split_leases(self.numbering_env.get(notes.LEASES, ""))
+
+
+def _inside_the_grant(env: Environment) -> Environment:
+    if not slurm.gpu_numbers(env):
+        return env
+    from devsel._resolver.grant import missing_masks
+
+    return with_changes(env, missing_masks(env))
 
 
 def _owning(plan: Plan | None, rank: Rank | None) -> Rank | None:

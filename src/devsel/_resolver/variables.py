@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import _devsel_guard
 from devsel._device import by_backend
 from devsel._errors import NoDeviceError
-from devsel._host import is_writable
-from devsel._plan import Owner, Plan
-from devsel._text import counted, listed
+from devsel._host import is_writable, with_changes
+from devsel._plan import Origin, Owner, Plan, last_plan
+from devsel._text import counted, is_number, listed
 from devsel.backends import _registry, _runtimes
+from devsel.backends._names import JAX_RANK_DEVICES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,7 +17,8 @@ if TYPE_CHECKING:
 
     from devsel._device import Device
     from devsel._host import Changes, Environment
-    from devsel._host.settings import Layer
+    from devsel._host.ranks import Rank
+    from devsel._host.settings import Guard, Layer
     from devsel._plan import Hiding
     from devsel._resolver import Met
     from devsel._resolver.inventory import Inventory
@@ -157,11 +160,12 @@ def _plan(
     view: _View, for_children: Changes, owner: Owner, met: Met, request: Request, context: Context
 ) -> Plan:
     names = variable_names(involved(view.devices, context.inventory), context.inventory)
-    variables = {name: view.env.get(name) for name in names} | view.written
+    written = view.written | _variables_for_jax(view, owner, context.rank_for(request.source))
+    variables = {name: view.env.get(name) for name in names} | written
     changes = {
         name: value
         for name, value in variables.items()
-        if view.written.get(name) is not None or value != context.current_env.get(name)
+        if written.get(name) is not None or value != context.current_env.get(name)
     }
     torch_names = {name: _registry.get(name).torch_names(own) for name, own in view.visible.items()}
     plan = Plan(
@@ -174,5 +178,35 @@ def _plan(
         layer=view.layer,
         leases=[*context.leases_for(request.source), *(met.claim.leases if met.claim else ())],
         owner=owner,
+        guard=request.settings.guard or _default_guard(met, context),
+        origin=_origin(variables, context),
     )
     return plan.seen_by(context.rank_for(request.source))
+
+
+def _variables_for_jax(view: _View, owner: Owner, rank: Rank | None) -> Changes:
+    """Unless it is told otherwise, JAX gives local rank N the device N, which it may not see."""
+    count = sum(device.backend != "cpu" for device in view.devices)
+    if rank is None or view.layer == "unhidden" or not count:
+        return {}
+    told = view.env.get(JAX_RANK_DEVICES, "").split(",")
+    if all(is_number(number) and int(number) < count for number in told):
+        return {}
+    if owner.is_private:
+        return {JAX_RANK_DEVICES: ",".join(map(str, range(count)))}
+    return {JAX_RANK_DEVICES: str(rank.position_among(count))} if rank.index >= count else {}
+
+
+def _default_guard(met: Met, context: Context) -> Guard:
+    """For a job that has its cards to itself, running elsewhere is plainly wrong."""
+    if any(verdict.match.term.pick == "free" for verdict in met.verdicts):
+        return "keep"
+    outer = last_plan(context.arrival_env)
+    return outer.guard if outer else "warn"
+
+
+def _origin(names: Iterable[str], context: Context) -> Origin:
+    env = context.arrival_env
+    if outer := last_plan(env, on_any_machine=True):
+        env = with_changes(env, outer.taken_back_from(env))
+    return Origin(_devsel_guard.job_of(env), {name: env.get(name) for name in names})

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import time
 
+from _devsel_guard import job_of
+from devsel._device import by_backend
 from devsel._errors import BusyError
 from devsel._host import processes
 from devsel._selector.pick import could_be_met
 from devsel._text import listed, quoted
+from devsel.backends import _registry
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ class Wait:
 
     def __init__(self, selector: Selector, request: Request, context: Context) -> None:
         self._selector = selector
+        self._context = context
         self._patience = 0 if request.purpose == "look" else request.settings.wait
         # Unless this request replaces it, the claim of use() outlasts any wait.
         self._claim_of_use = None if request.purpose == "use" else context.claim_of_use
@@ -54,12 +58,25 @@ class Wait:
             raise self._error(busy, ledger, advice)
         if self._seconds_left() <= 0:
             wait = "Wait longer" if self._patience else "Wait (wait=, DEVSEL_WAIT or --wait)"
-            raise self._error(busy, ledger, f"{wait}, ask for less, or share a device with best.")
+            advice = f"{wait}, ask for less, or share a device with best."
+            raise self._error(busy, ledger, advice + self._remark_on_masks(candidates))
         if ledger and candidates:
             self._stand_in_queue(busy, candidates, ledger)
         else:  # Only `mem=` is unmet, and there is no queue for that.
             self._draw(busy, ledger, ahead=0)
             time.sleep(max(min(_REMEASURE, self._seconds_left()), 0))
+
+    def _remark_on_masks(self, candidates: list[Device]) -> str:
+        """Under `DEVSEL=free sh run.sh`, the script sets its mask before devsel first runs."""
+        env = self._context.numbering_env
+        backends = map(_registry.get, by_backend(candidates))
+        masks = [f"{name}={quoted(env[name])}" for each in backends for name in each.masks_in(env)]
+        if not masks or self._context.inherited or job_of(env):
+            return ""
+        return (
+            f"\nOnly the devices inside {listed(masks)} count. "
+            "If a shell script has set that, start the script with `devsel run`."
+        )
 
     def _stand_in_queue(self, busy: list[Busy], candidates: list[Device], ledger: Ledger) -> None:
         """Queue until another attempt could succeed, or until the time is up."""

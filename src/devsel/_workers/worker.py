@@ -15,6 +15,7 @@ from cloudpickle import dumps
 from loky.backend import get_context
 
 from devsel._errors import WorkerError
+from devsel._host import notes
 from devsel._process.keep import begin_worker
 from devsel._process.state import no_commits
 from devsel._text import flush_output
@@ -23,6 +24,7 @@ from devsel._workers.lifetime import SIGKILL, describe_exit, die_with_parent
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
+    from devsel._host import Changes
     from devsel._selection import Selection
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -61,12 +63,15 @@ class Worker:
         with no_commits():
             # loky can add variables but not remove them, so the worker does that first thing.
             removed = [name for name in os.environ if name not in self._environment]
+            # Until then they would look like the program's own, so the guard starts afterwards.
+            completion = dict.fromkeys([*removed, "DEVSEL"])
+            completion[notes.GUARD] = self._environment.get(notes.GUARD)
             self._pipe, far_end = context.Pipe()
             with far_end:
                 process = context.Process(
                     target=_serve,
-                    args=(far_end, os.getpid(), removed, self._bind_cpus, self._start_method),
-                    env={**self._environment, "DEVSEL": ""},
+                    args=(far_end, os.getpid(), completion, self._bind_cpus, self._start_method),
+                    env={**self._environment, "DEVSEL": "", notes.GUARD: ""},
                 )
                 process.start()
                 self._process = process
@@ -149,14 +154,18 @@ class _CtrlC:
 
 
 def _serve(
-    pipe: Connection[Any, Any], parent: int, removed: list[str], bind_cpus: bool, method: str | None
+    pipe: Connection[Any, Any],
+    parent: int,
+    completion: Changes,
+    bind_cpus: bool,
+    method: str | None,
 ) -> None:
     die_with_parent(parent)
     if sys.platform != "win32":
         # The parent detects this worker's death by EOF, so no child may keep the pipe open.
         os.set_inheritable(pipe.fileno(), False)
         os.register_at_fork(after_in_child=pipe.close)
-    begin_worker(dict.fromkeys([*removed, "DEVSEL"]), bind_cpus=bind_cpus)
+    begin_worker(completion, bind_cpus=bind_cpus)
     # Under loky's own start method a task could start no process, and so no DataLoader.
     multiprocessing.set_start_method(method, force=True)
     ctrl_c = _CtrlC()

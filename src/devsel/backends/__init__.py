@@ -112,7 +112,14 @@ class Backend:
         return [name for name in self.variables if name in env]
 
     def misreadings(self, env: Environment) -> list[tuple[str, str]]:
-        """A finding and its fix for each variable of `env` that does not mean what it seems to."""
+        """A finding and its fix for each variable of `env` that does not mean what it seems to.
+
+        Every selection asks, and warns of them. So it must be quick where no variable is set.
+        """
+        return []
+
+    def cautions(self, env: Environment) -> list[tuple[str, str]]:
+        """Like `misreadings`, for variables that may well be meant. No selection warns of these."""
         return []
 
     def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:

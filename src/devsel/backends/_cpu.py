@@ -7,6 +7,7 @@ import os
 from devsel import _host
 from devsel._device import Device, Load, Placement
 from devsel.backends import Backend
+from devsel.backends._names import JAX_RANK_DEVICES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 class Cpu(Backend):
     name = "cpu"
-    variables = ("JAX_PLATFORMS",)
+    variables = ("JAX_PLATFORMS", JAX_RANK_DEVICES)  # They belong to no vendor.
 
     def devices(self, env: Environment) -> list[Device]:
         memory, placement = _memory("MemTotal"), Placement("0", kind="cpu")

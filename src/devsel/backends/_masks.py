@@ -1,4 +1,4 @@
-"""Noticing a list of device numbers that does not mean what it seems to."""
+"""Lists of devices as people write them, and noticing one that does not mean what it seems to."""
 
 from __future__ import annotations
 
@@ -8,15 +8,25 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from devsel._host import Environment
 
-_NOTHING = ("", "-1", "none", "nodevfiles", "void")
+_NOTHING = ("", "-1", "none", "nodevfiles", "void", "cpu")
+_LITTER = C_SPACE + "'\"[]()"  # What a shell, YAML or `str(list)` leaves around an entry.
+
+
+def named_in(value: str) -> list[str]:
+    """The entries of any vendor's mask that are meant to name a device, such as `2` or `GPU-8f3a`.
+
+    They are read without a prefix, so `level_zero:2,3` names 2 and 3.
+    """
+    entries = (e.rpartition(":")[2].strip(_LITTER) for e in value.replace(";", ",").split(","))
+    return [e for e in entries if is_number(e[:1]) or e.upper().startswith(("GPU-", "MIG-"))]
 
 
 def misreading(name: str, env: Environment, left: int, total: int) -> list[tuple[str, str]]:
     """A finding if the mask `name` is malformed, or lists more than the `left` that it shows."""
     value = env.get(name)
-    if value is None or not total or value.strip().lower() in _NOTHING:
+    if value is None or not total or value.strip(_LITTER).lower() in _NOTHING:
         return []
-    entries = [entry.strip(C_SPACE + "'\"[]()") for entry in value.split(",")]
+    entries = [entry.strip(_LITTER) for entry in value.split(",")]
     entries = [entry for entry in entries if entry]
     names_a_device = [
         is_number(e.replace(".", "", 1)) or e[:4] in ("GPU-", "MIG-") for e in entries

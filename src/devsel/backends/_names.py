@@ -12,5 +12,11 @@ SYCL_BACKENDS = {"xpu": "level_zero", "opencl": "opencl"}
 #: The platforms of JAX's plugins for a backend, where those are not the backend's own name.
 JAX_PLATFORMS = {"xpu": ("oneapi", "sycl", "xpu"), "mps": ("mps", "METAL")}
 
+#: The masks that Slurm writes for a job's GPUs.
+SLURM_MASKS = frozenset({"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"})
+
+#: Which of the visible devices `jax.distributed.initialize()` gives to a process.
+JAX_RANK_DEVICES = "JAX_LOCAL_DEVICE_IDS"
+
 #: The one variable with which torchrun's --virtual-local-rank tells ranks apart.
 TORCHRUN_MASK = "CUDA_VISIBLE_DEVICES"

@@ -81,6 +81,20 @@ def still_show(chosen: Sequence[Device], moved: set[str], env: Environment) -> b
     return True
 
 
+def show(chosen: Sequence[Device], env: Environment, *, among_others: bool = False) -> bool:
+    """Whether the runtimes of the `chosen` devices would show them under `env`."""
+    for name, wanted in by_backend(chosen).items():
+        try:
+            if name == "cpu" or not _registry.exists(name):  # Only a parent has registered it.
+                continue
+            found = _registry.get(name).would_show(env)
+        except Exception:  # A broken backend shows nothing.
+            return False
+        if not (set(wanted) <= set(found) if among_others else found == wanted):
+            return False
+    return True
+
+
 def _started_on(backend: Backend, env: Environment) -> list[Device] | None:
     """The devices of a runtime that has started, or None if they cannot be known."""
     if (answer := backend.now_showing(env)) is not None:

@@ -10,6 +10,7 @@ import pytest
 
 import devsel
 from devsel import _host
+from devsel._host import notes
 from devsel._host.settings import Settings
 from devsel._selection import plan_of
 
@@ -54,11 +55,19 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     with _usage_errors():
         has_workers = getattr(options, "numprocesses", None) or getattr(options, "tx", None)
         if not has_workers or options.collectonly or options.usepdb:
-            devsel.use(options.devsel, respawn=False)
+            _narrow_this_process(options.devsel)
             return
         assignment = Assignment(options.devsel, Settings(_host.environment()))
     early_config.add_cleanup(assignment.release)
     early_config.pluginmanager.register(_WorkerPlacer(assignment))
+
+
+def _narrow_this_process(selector: object) -> None:
+    """The tests did not make this choice themselves, so it is guarded, unlike their own use()."""
+    from devsel._process.state import commit, snapshot
+
+    plan = plan_of(devsel.use(selector, respawn=False))
+    commit(snapshot()[0], {notes.GUARD: plan.variables_to_write()[notes.GUARD]})
 
 
 @contextlib.contextmanager
@@ -84,7 +93,7 @@ class _WorkerPlacer:
         """xdist or a conftest may have decided since to run the tests in this very process."""
         if not session.config.pluginmanager.has_plugin("dsession"):
             with _usage_errors():
-                devsel.use(self._assignment.selections, respawn=False)
+                _narrow_this_process(self._assignment.selections)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_newgateway(self, gateway: Any) -> None:

@@ -90,28 +90,33 @@ class Rocm(Backend):
         return [name for name in (HIP if HIP in env else ALIAS, ROCR) if name in env]
 
     def misreadings(self, env: Environment) -> list[tuple[str, str]]:
+        if not self.masks_in(env):
+            return []
         from devsel.backends import _masks
         from devsel.backends._amd.filters import through_rocr
 
         cards = _cards(env)
         lower = through_rocr(cards, env.get(ROCR))
         findings = _masks.misreading(ROCR, env, len(lower), len(cards))
-        upper, visible = HIP if HIP in env else ALIAS, _visible(env)
-        if not _is_doubled(env):
-            reader = "" if upper == HIP else f"HIP reads {ALIAS} too, unless {HIP} is set: "
-            misread = _masks.misreading(upper, env, len(visible), len(lower))
-            return findings + [(reader + finding, fix) for finding, fix in misread]
-        if visible != lower:
-            lost = len(visible) < len(lower)
-            effect = f"shows {len(visible)} of" if lost else "changes the order of"
-            findings.append(
-                (
-                    f"{ROCR} and {ALIAS} are both {quoted(env[ROCR])}, so HIP filters twice and "
-                    f"{effect} those {len(lower)} devices",
-                    f"Unset {ALIAS}, or select with devsel, which reads them as one list.",
-                )
+        if _is_doubled(env):
+            return findings
+        upper = HIP if HIP in env else ALIAS
+        reader = "" if upper == HIP else f"HIP reads {ALIAS} too, unless {HIP} is set: "
+        misread = _masks.misreading(upper, env, len(_visible(env)), len(lower))
+        return findings + [(reader + finding, fix) for finding, fix in misread]
+
+    def cautions(self, env: Environment) -> list[tuple[str, str]]:
+        meant, visible = self.devices(env), _visible(env)
+        if visible == meant:
+            return []
+        effect = f"shows {len(visible)} of" if len(visible) < len(meant) else "changes the order of"
+        return [
+            (
+                f"{ROCR} and {ALIAS} are both {quoted(env[ROCR])}, so HIP filters twice and "
+                f"{effect} those {len(meant)} devices",
+                f"Unset {ALIAS}, or select with devsel, which reads them as one list.",
             )
-        return findings
+        ]
 
     def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:
         rows = _ask_hip(with_changes(env, self.select([device], env, "runtime")))

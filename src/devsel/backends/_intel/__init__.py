@@ -125,6 +125,8 @@ class Xpu(Backend):
         return [name for name in (SELECTOR, ALLOWLIST, MASK) if name in env]
 
     def misreadings(self, env: Environment) -> list[tuple[str, str]]:
+        if not self.masks_in(env) or env.get(MASK) == "-1":
+            return []
         from devsel.backends._intel import level_zero, sycl_filter
 
         roots = level_zero.roots(env)

@@ -8,7 +8,7 @@ import sys
 from devsel import _host
 from devsel._errors import NoDeviceError
 from devsel._host import with_changes
-from devsel._text import listed, quoted
+from devsel._text import counted, listed, quoted
 from devsel.backends import Backend
 
 TYPE_CHECKING = False
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
 SEVERAL_INSTANCES = 570  # The first driver that shows a process more than one MIG instance.
+_HIDING = ("", "-1")
+_CONTAINER_MASK = "NVIDIA_VISIBLE_DEVICES"  # The container's runtime reads it, and CUDA does not.
 _LIBCUDA, _NVML = (
     ("nvcuda.dll", "nvml.dll") if sys.platform == "win32" else ("libcuda.so.1", "libnvidia-ml.so.1")
 )
@@ -42,7 +44,7 @@ class Cuda(Backend):
         return os.path.exists("/dev/nvidiactl") or _host.has_library(env, _NVML, _LIBCUDA)
 
     def devices(self, env: Environment) -> list[Device]:
-        if env.get(MASK) in ("", "-1"):
+        if env.get(MASK) in _HIDING:
             return []
         from devsel.backends._nvidia import numbering
 
@@ -108,17 +110,28 @@ class Cuda(Backend):
         return [MASK] if MASK in env else []
 
     def misreadings(self, env: Environment) -> list[tuple[str, str]]:
-        if MASK not in env:
+        if env.get(MASK) in _HIDING or (MASK not in env and _CONTAINER_MASK not in env):
             return []
         from devsel.backends import _masks
 
-        everything = self.devices(with_changes(env, {MASK: None}))
+        inside, everything = self.devices(env), self.devices(with_changes(env, {MASK: None}))
+        findings = _masks.misreading(MASK, env, len(inside), len(everything))
+        granted = _masks.named_in(env.get(_CONTAINER_MASK, ""))
+        if 0 < len(granted) < len(cards := {device.placement.card for device in inside}):
+            findings.append(
+                (
+                    f"{_CONTAINER_MASK}={quoted(env[_CONTAINER_MASK])} grants this container "
+                    f"{counted(len(granted), 'card')}, but it sees {len(cards)}",
+                    f"Start it without --privileged, or set {MASK} to those cards too.",
+                )
+            )
+        return findings
+
+    def cautions(self, env: Environment) -> list[tuple[str, str]]:
         inside = self.devices(env)
-        if misread := _masks.misreading(MASK, env, len(inside), len(everything)):
-            return misread
-        in_pci_order = self.devices(with_changes(env, {ORDER: "PCI_BUS_ID"}))
-        if inside == in_pci_order:
+        if MASK not in env or inside == self.devices(with_changes(env, {ORDER: "PCI_BUS_ID"})):
             return []
+        everything = self.devices(with_changes(env, {MASK: None}))
         numbers = listed(device.index for d in inside for device in everything if device == d)
         finding = f"{MASK}={quoted(env[MASK])} counts from the fastest card, and "
         finding += f"means nvidia-smi's {numbers}"

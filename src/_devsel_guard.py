@@ -1,0 +1,251 @@
+"""The guard: it watches the variables of a selection, in a process and in its Python children.
+
+It lies outside the package for two reasons. A guarded child must not pay for importing devsel, and
+under `keep` this file also runs in a Python, from 3.8 on, that has no devsel. So it knows no
+vendor. It only notices that a variable is about to change, and asks a *judge* what the change
+means. The judge is `devsel._process.guard`, and what to guard comes in `_DEVSEL_GUARD` as *orders*.
+
+PYTEST_DONT_REWRITE, since this runs before pytest could.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any, TypedDict
+
+    from typing_extensions import TypeAlias
+
+    Variables: TypeAlias = "dict[str, str | None]"  # None stands for an unset one.
+    # The values that the variables are to have, and what to tell the user, if anything.
+    Verdict: TypeAlias = "tuple[Variables, str | None]"
+    Judge: TypeAlias = "Callable[[Orders, dict[str, str], Variables], Verdict]"
+
+    class Orders(TypedDict):
+        """What ORDERS holds. Releases meet, so a key may be added, but never changed."""
+
+        keeps: bool  # Whether the guard keeps the job on its selection, or only warns.
+        devices: dict[str, list[str]]  # The selectors of the selected accelerators, by backend.
+        selected: Variables  # The watched variables, as the selection has them.
+        accepted: Variables  # The same, after the writes that have been judged so far.
+        machine: str
+        job: str
+        python: str  # An interpreter that has devsel.
+
+    _Environ = os._Environ[str]  # noqa: SLF001
+else:
+    _Environ = os._Environ  # noqa: SLF001 (The class of `os.environ` has no public name.)
+
+ORDERS = "_DEVSEL_GUARD"
+if sys.platform == "win32":
+    MACHINE = os.environ.get("COMPUTERNAME", "")
+else:
+    MACHINE = os.uname().nodename
+
+_JOB_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
+_MARSHAL_VERSION = 2  # Later ones may spell equal values differently.
+_ASK_DEVSEL = """
+import marshal, sys
+sys.path.append(sys.argv[1])
+from devsel._process.guard import judge
+print("\\n" + marshal.dumps(judge(*marshal.load(sys.stdin.buffer))).hex())
+"""
+
+
+class _Watch:
+    """One selection under guard. The process's real environment always has `accepted` in it."""
+
+    def __init__(self, orders: Orders, judge: Judge) -> None:
+        self.orders = orders
+        self._judge = judge
+        # The judge needs PATH and the like, also while a program has cleared the environment.
+        self._first_env = dict(os.environ)
+        self._outcomes = {tuple(orders["selected"].values()): orders["selected"]}
+
+    def write(self, environ: _Environ, written: Variables, who: str) -> None:
+        """Write what `written` comes to. A value that leaves the selection is never set first."""
+        before = self.orders["accepted"]
+        changed = {name: value for name, value in written.items() if value != before[name]}
+        after = self._outcome_of(changed, who) if changed else before
+        _write(environ, {n: v for n, v in after.items() if n in written or v != before[n]})
+        if after != before and _watch is self:
+            self.orders["accepted"] = after
+            _write(environ, {ORDERS: pack(self.orders)})
+
+    def _outcome_of(self, changed: Variables, who: str) -> Variables:
+        wanted = {**self.orders["accepted"], **changed}
+        if tuple(wanted.values()) not in self._outcomes:
+            outcome, remark = self._verdict(changed, wanted)
+            self._outcomes[tuple(wanted.values())] = outcome
+            self._outcomes[tuple(outcome.values())] = outcome
+            if remark:
+                self._report(changed, who, remark)
+        return self._outcomes[tuple(wanted.values())]
+
+    def _verdict(self, changed: Variables, wanted: Variables) -> Verdict:
+        env = {**self._first_env, **self.orders["accepted"]}
+        try:
+            return self._judge(
+                self.orders, {n: v for n, v in env.items() if v is not None}, changed
+            )
+        except Exception as error:  # A program's plain assignment must not fail because of devsel.
+            doubt = f"devsel cannot tell what that means ({error!r})"
+            if self.orders["keeps"]:
+                return self.orders["selected"], f"{doubt}, and keeps the selection as it was"
+            return wanted, f"{doubt}, so the job may have left its selection"
+
+    def _report(self, changed: Variables, who: str, remark: str) -> None:
+        what = " and ".join(f"no {n}" if v is None else f"{n}={v!r}" for n, v in changed.items())
+        if self.orders["keeps"]:
+            line = f"devsel: {who} {what}; {remark}. DEVSEL_GUARD=off would let it stand.\n"
+        else:
+            line = f"devsel: warning: {who} {what}; {remark}. DEVSEL_GUARD=keep would prevent it.\n"
+            commit({ORDERS: None}, self._judge)  # The job has left, so there is nothing to guard.
+        try:
+            os.write(2, line.encode(errors="backslashreplace"))
+        except OSError:
+            pass
+
+
+_watch: _Watch | None = None
+
+
+class _GuardedEnviron(_Environ):
+    """The class of `os.environ` once a selection is guarded. All its writes end in these four."""
+
+    def __setitem__(self, key: str, value: str) -> None:
+        self.update({key: value})
+
+    def __delitem__(self, key: str) -> None:
+        self[key]  # It raises if there is no such variable.
+        self._write({key: None})
+
+    def update(self, other: Any = (), /, **more: str) -> None:
+        """Variables that are written together are judged together, as when they are restored."""
+        values = dict(other, **more)
+        for value in values.values():
+            self.encodevalue(value)  # It raises for anything but text.
+        self._write(values)
+
+    def popitem(self) -> tuple[str, str]:
+        """`clear` calls this until nothing is left, so it cannot refuse a removal.
+
+        The guarded variables then only go out of sight, and the process stays on its selection.
+        """
+        key = next(iter(self), "")
+        if _watch is None or key not in (ORDERS, *_watch.orders["selected"]):
+            return super().popitem()
+        item, orders = (key, self[key]), _watch.orders
+        orders["accepted"] = orders["selected"]
+        guarded = {**orders["selected"], ORDERS: pack(orders)}
+        _write(self, guarded)
+        for name in guarded:
+            vars(self)["_data"].pop(self.encodekey(name), None)
+        return item
+
+    def _write(self, variables: Mapping[str, str | None]) -> None:
+        watch, watched = _watch, {}
+        for key, value in variables.items():
+            name = self.decodekey(self.encodekey(key))  # On Windows, this puts it in upper case.
+            if watch and name in watch.orders["selected"]:
+                watched[name] = value
+            else:
+                _write(self, {name: value})
+        if watch and watched:
+            watch.write(self, watched, f"{_writer()} asks for")
+
+
+def start(judge: Judge) -> bool:
+    """Guard a new process that has inherited orders, and say whether it is now guarded.
+
+    What a shell script or a launcher has changed on the way counts as this process's first write.
+    """
+    if _watch is None and (watch := _follow_orders(judge)):
+        arrived_with = {name: os.environ.get(name) for name in watch.orders["selected"]}
+        script = sys.argv[0] if getattr(sys, "argv", None) else "-"
+        watch.write(os.environ, arrived_with, f"{_script_name(script)} was started with")
+    return _watch is not None
+
+
+def commit(variables: Mapping[str, str | None], judge: Judge) -> None:
+    """Write devsel's own variables, which are not judged. New orders replace those in force."""
+    _write(os.environ, variables)
+    if ORDERS in variables:
+        _follow_orders(judge)
+
+
+def job_of(env: Mapping[str, str]) -> str:
+    """Text that tells one job or step of a scheduler from another. Outside any, it is empty."""
+    return ".".join(env[name] for name in _JOB_IDS if name in env)
+
+
+def pack(orders: Orders) -> str:
+    return marshal.dumps(orders, _MARSHAL_VERSION).hex()  # type: ignore[arg-type]
+
+
+def unpack(text: str) -> Orders | None:
+    """None if there are no orders, or they are damaged."""
+    try:
+        orders: Orders = marshal.loads(bytes.fromhex(text))
+        is_whole = orders.keys() >= {"keeps", "devices", "machine", "job"}
+        return orders if is_whole and list(orders["selected"]) == list(orders["accepted"]) else None
+    except Exception:  # marshal raises errors of many kinds on bad data.
+        return None
+
+
+def judge_in_child(orders: Orders, env: dict[str, str], written: Variables) -> Verdict:
+    """The judge for a Python without devsel: it asks the one that made the selection."""
+    import subprocess
+
+    child = subprocess.run(
+        [orders["python"], "-I", "-c", _ASK_DEVSEL, os.path.dirname(__file__)],
+        input=marshal.dumps((orders, env, written), _MARSHAL_VERSION),  # type: ignore[arg-type]
+        env={n: v for n, v in env.items() if n != "DEVSEL" and not n.startswith("_DEVSEL_")},
+        capture_output=True,
+    )
+    if child.returncode:
+        raise OSError(f"{orders['python']} ended with status {child.returncode}")
+    verdict: Verdict = marshal.loads(bytes.fromhex(child.stdout.split()[-1].decode()))
+    return verdict
+
+
+def _follow_orders(judge: Judge) -> _Watch | None:
+    """Orders end at another machine, and where another job begins: its devices are its own."""
+    global _watch
+    orders, _watch = unpack(os.environ.get(ORDERS, "")), None
+    if orders and orders["machine"] == MACHINE and job_of(os.environ) in ("", orders["job"]):
+        _watch = _Watch(orders, judge)
+        if type(os.environ) is _Environ:  # A program may have put a plain dictionary there.
+            os.environ.__class__ = _GuardedEnviron
+    return _watch
+
+
+def _write(environ: _Environ, variables: Mapping[str, str | None]) -> None:
+    """Write past the guard."""
+    plain = _Environ if isinstance(environ, _GuardedEnviron) else type(environ)
+    for name, value in variables.items():
+        if value is not None:
+            plain.__setitem__(environ, name, value)
+        elif name in environ:
+            plain.__delitem__(environ, name)
+
+
+def _writer() -> str:
+    """The file and line of the write, past the library code that a program writes through."""
+    frame = sys._getframe(1)  # noqa: SLF001 (Python documents it.)
+    helpers = (__name__, "os", "collections.abc", "unittest.mock", "contextlib")
+    while frame.f_back and frame.f_globals.get("__name__") in helpers:
+        frame = frame.f_back
+    return f"{_script_name(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _script_name(path: str) -> str:
+    """While Python starts, argv[0] may be only "-m" or "-c"."""
+    if not path or path.startswith("-"):
+        return "Python"
+    return path if path.isprintable() else ascii(path)

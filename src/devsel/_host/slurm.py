@@ -1,0 +1,54 @@
+"""What Slurm's variables say about the GPUs of a job. They were read off Slurm 22.05.
+
+A job inherits its submitter's variables, and Slurm does not remove all its own from among those.
+"""
+
+from __future__ import annotations
+
+from devsel._text import is_number
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from devsel._host import Environment
+
+# The bindings that give each task GPUs of its own. `closest` may give several tasks the same.
+_PER_TASK = ("per_task", "single", "map_gpu", "mask_gpu")
+
+
+def job_id(env: Environment) -> str | None:
+    return env.get("SLURM_JOB_ID") or None
+
+
+def gpu_count(env: Environment) -> int:
+    """How many GPUs of this node the job or step has."""
+    count = env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_SHARDS_ON_NODE", "")
+    return int(count) if is_number(count) else len(_numbers(env, "SLURM_JOB_GPUS"))
+
+
+def gpu_numbers(env: Environment) -> list[int]:
+    """The node's numbers for the GPUs of this process. It is empty if Slurm does not name them."""
+    if not job_id(env) or not gpu_count(env):
+        return []
+    of_step, of_job = _numbers(env, "SLURM_STEP_GPUS"), _numbers(env, "SLURM_JOB_GPUS")
+    # The job's numbers are those of the node that runs the batch script.
+    has_other_nodes = env.get("SLURM_JOB_NUM_NODES", "1") != "1"
+    if not of_job or (has_other_nodes and "SLURM_STEP_ID" in env):
+        return of_step
+    # A batch job that was submitted from a step still has that step's numbers.
+    return of_step if of_step and set(of_step) <= set(of_job) else of_job
+
+
+def gives_each_task_its_own(env: Environment) -> bool:
+    """Whether the GPUs that this task sees were bound to it, and are not the whole step's."""
+    bindings = ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND")
+    binding = next((env[name] for name in bindings if name in env), "")
+    if "none" in binding or 0 < gpu_count(env) == len(_numbers(env, "SLURM_STEP_GPUS")):
+        return False
+    # Only sbatch and salloc export these two.
+    is_per_task = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+    return is_per_task or any(kind in binding for kind in _PER_TASK)
+
+
+def _numbers(env: Environment, name: str) -> list[int]:
+    entries = env.get(name, "").split(",")
+    return [int(entry) for entry in entries] if all(map(is_number, entries)) else []

@@ -1,0 +1,124 @@
+"""The guard in workers, under launchers, and in a Python that has no devsel."""
+
+import json
+import sys
+import venv
+
+import pytest
+
+from masks import CVD, MASKS, downloaded
+from rig import supplies
+from support import LOOPBACK, cards, on_cards, run, torchrun
+
+
+@pytest.mark.parametrize(("machine", "variable", "prefix"), MASKS[:2] + MASKS[3:4])
+def test_a_pools_workers_and_the_copies_of_each_stay_on_their_own(on, machine, variable, prefix):
+    host, selector = on(machine), "gpu:4,5,free,count=2"
+    code = f"""
+        def task():
+            os.environ[{variable!r}] = "{prefix}5"
+            return str(devsel.current().device)[-1], witness.seen()
+        os.environ.setdefault({CVD!r}, "0,1,2,3,4,5")  # On AMD, the workers must do without it.
+        with devsel.DevicePoolExecutor("gpu:4,free") as pool:
+            witness.report(pool.submit(task).result())
+    """
+    result = run(host, code)
+    assert (result.value, len(result.stderr.splitlines())) == (["4", on_cards(machine, 4)], 1)
+    job = sys.executable, *downloaded(host, "assigns", variable, prefix)
+    lines = sorted(host.devsel("each", selector, "--", *job).stdout.splitlines())
+    seen = [json.loads(line.partition(" ")[2]) for line in lines]
+    assert seen == [on_cards(machine, 4), on_cards(machine, 5)]
+
+
+@pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["alone", "xdist"])
+def test_a_test_run_is_guarded(on, workers):
+    host = on("nvidia")
+    test = f"""
+        import os, witness
+        os.environ[{CVD!r}] = "0"
+        def test_card():
+            assert witness.seen() == {cards(5)}
+    """
+    output = host.run("pytest", "--devsel", "cuda:free", *workers, host.script(test, "test_it.py"))
+    assert "1 passed" in output.stdout
+
+
+@pytest.mark.frameworks
+def test_a_dask_worker_is_guarded(on):
+    supplies.require_module("distributed")
+    code = f"""
+        from distributed import Client
+        from devsel.integrations.dask import LocalDeviceCluster
+        def task():
+            os.environ[{CVD!r}] = "0"
+            return witness.seen()
+        with LocalDeviceCluster("cuda:free") as cluster, Client(cluster) as client:
+            witness.report(client.submit(task).result())
+    """
+    env = {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
+    assert run(on("nvidia"), code, env=env).value == cards(5)
+
+
+def test_the_child_of_a_claim_block_is_guarded(on):
+    host = on("nvidia")
+    host.script(f"import os, witness; os.environ[{CVD!r}] = '0'; witness.report()", "job.py")
+    code = """
+        import subprocess
+        with devsel.claim("cuda:free") as claimed:
+            subprocess.run([sys.executable, "job.py"], env=claimed.environ())
+    """
+    assert run(host, code).value == cards(5)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("machine", ["nvidia-idle", "amd-idle"])
+def test_torchruns_virtual_ranks_each_get_one_claimed_card(on, machine):
+    command = torchrun(2, "--virtual-local-rank", "-m", "witness")
+    result = on(machine).run(*command, env=LOOPBACK | {"DEVSEL": "gpu:4,5,free,count=2"})
+    assert sorted(result.values, key=str) == sorted(
+        [on_cards(machine, 4), on_cards(machine, 5)], key=str
+    )
+    assert ("devsel" in result.stderr) == (machine == "amd-idle")  # There torchrun deals 0 and 1.
+
+
+@pytest.mark.cuda_torch
+def test_accelerates_gpu_ids_count_inside_the_selection(on):
+    supplies.require_module("accelerate")
+    host = on("nvidia-idle")
+    env = {"DEVSEL": "cuda:4,5,free,count=2", "LD_PRELOAD": supplies.nvidia() / "cudart.so"}
+    launch = "accelerate", "launch", "--num_processes", 1, "--gpu_ids", 1, "-m", "witness"
+    assert host.run(*launch, env=env).value == cards(5)
+
+
+@pytest.fixture(params=["3.8", "this one"])
+def bare_python(request, tmp_path):
+    if request.param == "3.8":
+        return supplies.conda("python=3.8") / "bin/python"
+    venv.create(tmp_path / "bare", symlinks=True)
+    return tmp_path / "bare/bin/python"
+
+
+@pytest.mark.parametrize(("machine", "variable", "prefix"), MASKS)
+def test_keep_reaches_a_python_without_devsel(on, bare_python, machine, variable, prefix):
+    """That Python has no dpctl either, so the witness is a child of it that is not guarded."""
+    host = on(machine)
+    script = host.script(f"""
+        import os, sys, importlib.util
+        assert importlib.util.find_spec("devsel") is None
+        if sys.argv[1:]:
+            os.environ[{variable!r}] = sys.argv[1]
+        os.system("_DEVSEL_GUARD= python -m witness")
+    """)
+    job = f"{bare_python} {script} {prefix}1; {variable}={prefix}0 {bare_python} {script}"
+    result = host.devsel("run", "gpu:4,5,free,count=2", "--", "sh", "-ec", job)
+    assert result.values == [on_cards(machine, 5), on_cards(machine, 4)]
+
+
+def test_a_pythons_own_sitecustomize_still_runs(on, bare_python):
+    host = on("nvidia")
+    host.script("print('customized')", "own/sitecustomize.py")
+    code = "import sys, sitecustomize; print(sitecustomize.__file__, sys.path)"
+    for python in (bare_python, sys.executable):
+        job, env = (python, "-c", code), {"PYTHONPATH": host.folder / "own"}
+        guarded = host.devsel("run", "cuda:free", "--", *job, env=env)
+        assert (guarded.stdout, guarded.stderr) == (host.run(*job, env=env).stdout, "")
