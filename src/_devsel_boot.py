@@ -32,8 +32,8 @@ _MANAGERS = ("conda", "pdm", "poetry", "uv")
 _QUESTION_SCRIPTS = ("/python_discovery/", "/virtualenv/discovery/", "/pdm/models/in_process/")
 _QUESTION_WORDS = ("platform", "sysconfig", "sys.executable", "sys.path", "prefix", "sys.version")
 _QUESTION_IMPORTS = {"json", "platform", "site", "struct", "sys", "sysconfig"}
-# poetry and uv need more than those, and always ask with -I.
-_ISOLATED_IMPORTS = {"importlib.util", "os", "pathlib", "python.get_interpreter_info"}
+_ISOLATED_IMPORTS = {"importlib.util", "os", "pathlib"}  # poetry needs these, and asks with -I.
+_UV_QUESTION = "python.get_interpreter_info"
 
 _has_run = False
 
@@ -106,6 +106,8 @@ def _is_asked_about_itself() -> bool:
     if script != "-c":
         return any(folder in script for folder in _QUESTION_SCRIPTS)
     code = sys.orig_argv[-len(sys.argv)]
+    if _UV_QUESTION in code:
+        return True
     if not any(word in code for word in _QUESTION_WORDS):
         return False
     import ast
@@ -116,8 +118,9 @@ def _is_asked_about_itself() -> bool:
         return False
     imports = {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
     imports |= {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
     harmless = _QUESTION_IMPORTS | (_ISOLATED_IMPORTS if sys.flags.isolated else set())
-    return bool(imports) and imports <= harmless
+    return bool(imports) and imports <= harmless and names.isdisjoint(("exec", "__import__"))
 
 
 def _report(error: BaseException) -> int:

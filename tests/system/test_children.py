@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rig import supplies
-from rig.machines import CUDA
+from rig.machines import CUDA, IDLE, Machine
 from support import cards, run
 
 

@@ -7,7 +7,7 @@ import pytest
 from rig import supplies
 from rig.host import PATIENCE, Result
 from rig.machines import CUDA
-from support import LOOPBACK, free_port, torchrun
+from support import LOOPBACK, free_port, on_cards, torchrun
 
 REPORT = """
     import os, devsel, witness
@@ -268,6 +268,46 @@ def test_real_launchers_put_each_rank_on_its_card(on, launcher, pick):
         )
     result = host.run(*command, host.script(REPORT), env=LOOPBACK | {"DEVSEL": f"cuda:4-7{pick}"})
     assert sorted(result.values) == expected([4, 5, 6, 7], private=bool(pick))
+
+
+@pytest.mark.parametrize("machine", ["nvidia-idle", "amd-idle", "intel"])
+@pytest.mark.parametrize(
+    ("command", "shares"),
+    [
+        ("DEVSEL=gpu:2-5,rank mpirun python", [(2, 3), (4, 5)]),
+        ("DEVSEL=gpu:2,3 mpirun python", [(2, 3), (2, 3)]),
+        ("mpirun devsel run gpu:5,2,rank -- python", [(5,), (2,)]),
+        ("devsel run gpu:2,3,rank -- mpirun python", [(2,), (3,)]),
+    ],
+)
+def test_real_open_mpi_puts_each_rank_on_its_cards(on, machine, command, shares):
+    host = on(machine)
+    mpirun = f"{supplies.conda('openmpi=5')}/bin/mpirun --allow-run-as-root --oversubscribe -n 2"
+    task = host.script("""
+        import os, witness
+        witness.report([int(os.environ["OMPI_COMM_WORLD_RANK"]), witness.seen()])
+    """)
+    job = f"{command.replace('mpirun', mpirun)} {task}"
+    result = host.run(*supplies.without_network(), "sh", "-c", job)
+    assert dict(result.values) == {n: on_cards(machine, *share) for n, share in enumerate(shares)}
+    assert "devsel" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("selector", "told", "numbers"),
+    [
+        ("cuda:4-7,rank", None, "0,1"),
+        ("cuda:4-7", None, None),  # JAX's own choice, the device of the rank's number, is right.
+        ("cuda:4", None, "0"),
+        ("cuda:4-7,rank", "1", "1"),
+        ("cuda:4-7,rank", "3", "0,1"),
+        ("cpu", None, None),
+    ],
+)
+def test_jax_is_told_the_devices_of_a_rank_that_lacks_its_own_number(on, selector, told, numbers):
+    code = "import os, witness; witness.report([os.environ.get('JAX_LOCAL_DEVICE_IDS')])"
+    env = rank(1, 2) | {"DEVSEL": selector, "JAX_LOCAL_DEVICE_IDS": told}
+    assert on("nvidia").python(code, env=env).value == [numbers]
 
 
 @pytest.mark.frameworks

@@ -95,6 +95,30 @@ def test_a_launcher_places_the_other_versions_ranks(on, pair, selector, seen, to
     assert result.value == [cards(*seen), cards(*seen)["cuda"], torch_name]
 
 
+def test_todays_run_guards_the_releases_python_and_lets_it_choose(on, released):
+    host = on("nvidia-idle")
+    run = "devsel", "run", "cuda:4,5,free,count=2", "--", released.python
+    assign = "import os, witness; os.environ['CUDA_VISIBLE_DEVICES'] = '1'; witness.report()"
+    assert host.run(*run, host.script(assign)).value == cards(5)
+    use = "import os, devsel, witness; devsel.use('cuda:1'); witness.report()"
+    result = host.run(*run, host.script(use))
+    assert (result.value, result.stderr) == (cards(5), "")
+
+
+@pytest.mark.parametrize(
+    ("machine", "selector"), [("nvidia-mixed", "cuda:1"), ("amd", "rocm:1"), ("amd", "cpu")]
+)
+@pytest.mark.parametrize("guard", ["keep", "warn"])
+def test_the_releases_selection_inside_todays_is_not_disturbed(
+    on, released, machine, selector, guard
+):
+    host = on(machine)
+    outer = "devsel", "run", "gpu:1,2", "--guard", guard, "--"
+    job = "run", selector, "--layer", "driver", "--", sys.executable, "-m", "witness"
+    result = host.run(*outer, released.devsel, *job)
+    assert (result.value, result.stderr) == (host.run(*outer, "devsel", *job).value, "")
+
+
 @pytest.mark.parametrize("call", ["use('cuda:3,free')", "use('free')"], ids=["repeated", "nested"])
 def test_a_claim_has_room_for_the_other_versions_child(on, pair, call):
     (outer, inner), host = pair, on("nvidia-idle")

@@ -187,9 +187,8 @@ def test_a_card_that_may_be_another_jobs_draws_a_warning_and_a_finding(nvidia, o
     (warning,) = result.stderr.splitlines()
     assert words in warning
     assert fix in warning
-    assert (
-        f"problem: {warning.removeprefix('devsel: warning: ').partition('. ')[0]}" in result.stdout
-    )
+    finding = warning.removeprefix("devsel: warning: ").partition(". ")[0]
+    assert f"problem: {finding}" in result.stdout
 
 
 def test_each_of_two_nodes_splits_its_own_cards(nvidia):

@@ -53,14 +53,14 @@ ERRORS = {
 }
 FLAGS = {  # With the words that they take.
     "list": "--all --watch --json",
-    "run": "--wait --layer --bind-cpus runtime driver",
-    "each": "--wait --layer --bind-cpus --keep-going runtime driver",
+    "run": "--wait --layer --bind-cpus --guard runtime driver keep warn off",
+    "each": "--wait --layer --bind-cpus --guard --keep-going runtime driver keep warn off",
     "explain": "--layer runtime driver",
     "env": "--layer --shell --json runtime driver sh bash zsh fish powershell cmd dotenv",
-    "doctor": "--json",
+    "doctor": "--json --python",
     "completion": "bash zsh fish powershell",
 }
-VARIABLES = "BIND_CPUS LAYER LOCK_DIR PROBE_TIMEOUT RESPAWN VERBOSE WAIT"
+VARIABLES = "BIND_CPUS GUARD LAYER LOCK_DIR PROBE_TIMEOUT RESPAWN VERBOSE WAIT"
 DEVICE_KEYS = (
     "selector backend index subindex name uuid pci total_memory integrated "
     "free_memory used_memory utilization processes claimed claimed_by hidden_by"
