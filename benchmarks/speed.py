@@ -23,6 +23,7 @@ def start():
 
     with on("nvidia") as host:
         measure(host, "hook installed, `DEVSEL` unset", _hook(host), 1.05, base=_hook(host, False))
+        measure(host, "a guarded child", python(**_variables_under(host, "cuda:free")), 1.2)
         measure(host, "`import devsel`", python("import devsel"), 1.4)
         measure(host, "`DEVSEL=cuda:1`", python(DEVSEL="cuda:1"), 2)
         measure(
@@ -78,6 +79,12 @@ def peak(host, selector):
     code = "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
     runs = (host.run(sys.executable, "-c", code, env={"DEVSEL": selector}) for _ in range(9))
     return statistics.median(int(run.stdout) for run in runs) / 1024
+
+
+def _variables_under(host, selector):
+    """All that `devsel run` gives its command. After `free`, that includes PYTHONPATH."""
+    code = "import json, os; print(json.dumps(dict(os.environ)))"
+    return host.devsel("run", selector, "--", sys.executable, "-c", code).json
 
 
 def _hook(host, installed=True):
