@@ -116,7 +116,7 @@ _watch: _Watch | None = None
 
 
 class _GuardedEnviron(_Environ):
-    """The class of `os.environ` once a selection is guarded. All its writes end in these four."""
+    """The class of `os.environ` once a selection is guarded. All its writes come through here."""
 
     def __setitem__(self, key: str, value: str) -> None:
         self.update({key: value})
@@ -131,6 +131,11 @@ class _GuardedEnviron(_Environ):
         for value in values.values():
             self.encodevalue(value)  # It raises for anything but text.
         self._write(values)
+
+    def clear(self) -> None:
+        """From Python 3.15 on, the inherited method would empty the environment past the guard."""
+        while self:
+            self.popitem()
 
     def popitem(self) -> tuple[str, str]:
         """`clear` calls this until nothing is left, so it cannot refuse a removal.
