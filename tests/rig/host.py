@@ -55,6 +55,9 @@ class Host:
 
     def _furnish(self, machine):
         preload = ""
+        (memory := self.folder / "memory").mkdir()
+        memory.chmod(0o777)
+        self.env["STANDIN_MEMORY"] = str(memory)
         if machine.nvidia:
             self._prepend("LD_LIBRARY_PATH", supplies.nvidia())
             self._prepend("PATH", supplies.nvidia())

@@ -4,6 +4,7 @@ import os
 
 _KFD = "sys/devices/virtual/kfd/kfd"
 _GIB = 1 << 30
+_FIRST_ID = 1000
 
 # What ROCr needs of a GPU's node before it will list it, and devsel never reads.
 _SHADERS = {
@@ -85,11 +86,11 @@ def _kfd(tree, gpus):
         )
         _gpu_node(tree, number, gpu)
         if not gpu.partition:
-            _card(tree, gpu)
+            _card(tree, number, gpu)
 
 
 def _gpu_node(tree, number, gpu):
-    node, gpu_id, minor = f"{_KFD}/topology/nodes/{number}", 1000 + number, 127 + number
+    node, gpu_id, minor = f"{_KFD}/topology/nodes/{number}", _FIRST_ID + number, 127 + number
     first_simd = 0x80001000 + 128 * number
     tree.put(f"{node}/gpu_id", gpu_id)
     tree.properties(
@@ -128,8 +129,9 @@ def _gpu_node(tree, number, gpu):
         tree.put(f"dev/dri/renderD{minor}")
 
 
-def _card(tree, gpu):
+def _card(tree, number, gpu):
     card = f"sys/bus/pci/devices/0000:{gpu.bus:02x}:00.0"
+    tree.put(f"{card}/standin_gpu_id", _FIRST_ID + number)  # Only drivers/kfd.c reads it.
     tree.put(f"{card}/product_name", "Made-up card")
     tree.put(f"{card}/mem_info_vram_total", 64 * _GIB)
     tree.put(f"{card}/mem_info_vram_used", gpu.used_gib * _GIB)

@@ -1,9 +1,10 @@
-/* A stand-in for libcuda.so.1 that lists devices and runs nothing.
+/* A stand-in for libcuda.so.1 that lists devices, hands out memory and runs nothing.
  * How it reads CUDA_VISIBLE_DEVICES is a model of the real driver, not evidence about it. */
 #include "nvidia_machine.h"
 #include <signal.h>
+#include <sys/mman.h>
 
-enum { SUCCESS, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101, NOT_SUPPORTED = 801 };
+enum { SUCCESS, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101, NOT_SUPPORTED = 801 };
 enum { ATTRIBUTE_INTEGRATED = 18, ATTRIBUTE_BUS = 33 };
 enum { FIRST_RELEASE_WITH_SEVERAL_INSTANCES = 570 };
 
@@ -152,6 +153,48 @@ API int cuDeviceGetAttribute(int *value, int attribute, unsigned ordinal) {
     *value = attribute == ATTRIBUTE_INTEGRATED ? device->unified
            : attribute == ATTRIBUTE_BUS        ? device->bus
                                                : 0;
+    return SUCCESS;
+}
+
+/* Memory. A context is its device's ordinal plus one, and an address has nothing behind it. */
+
+static __thread uintptr_t current_context;
+
+API int cuDevicePrimaryCtxRetain(uintptr_t *context, unsigned ordinal) {
+    static bool is_made[MOST_DEVICES];
+    TAKE_TURN;
+    REQUIRE_DEVICE;
+    *context = ordinal + 1;
+    if (!is_made[ordinal] && machine.context) note_allocation(device->uuid, machine.context * MIB, *context);
+    is_made[ordinal] = true;
+    return SUCCESS;
+}
+
+API int cuCtxSetCurrent(uintptr_t context) { current_context = context; return SUCCESS; }
+
+API int cuMemGetInfo_v2(size_t *available, size_t *total) {
+    unsigned ordinal = current_context - 1;
+    REQUIRE_DEVICE;
+    uint64_t used = used_bytes(device);
+    *total = device->total * MIB;
+    *available = used < *total ? *total - used : 0;
+    return SUCCESS;
+}
+
+API int cuMemAlloc_v2(void **address, size_t bytes) {
+    size_t available, total;
+    unsigned ordinal = current_context - 1;
+    TAKE_TURN;
+    REQUIRE_DEVICE;
+    if (cuMemGetInfo_v2(&available, &total) || bytes > available) return OUT_OF_MEMORY;
+    *address = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (*address == MAP_FAILED) return OUT_OF_MEMORY;
+    return note_allocation(device->uuid, bytes, (uintptr_t)*address) ? SUCCESS : OUT_OF_MEMORY;
+}
+
+API int cuMemFree_v2(void *address) {
+    TAKE_TURN;
+    munmap(address, note_release((uintptr_t)address));
     return SUCCESS;
 }
 

@@ -1,5 +1,5 @@
-/* The few CUDA runtime calls with which torch lists devices, preloaded over the real libcudart.
- * That one needs the driver's private tables, which the stand-in libcuda does not have. */
+/* The few CUDA runtime calls with which torch lists devices and allocates, preloaded over the real
+ * libcudart. That one needs the driver's private tables, which the stand-in libcuda does not have. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stddef.h>
@@ -27,6 +27,11 @@ int cuDeviceGetCount(int *count);
 int cuDeviceGetName(char *out, int room, int ordinal);
 int cuDeviceGetUuid(unsigned char *out, int ordinal);
 int cuDeviceTotalMem_v2(size_t *bytes, int ordinal);
+int cuDevicePrimaryCtxRetain(void **context, int ordinal);
+int cuCtxSetCurrent(void *context);
+int cuMemGetInfo_v2(size_t *available, size_t *total);
+int cuMemAlloc_v2(void **address, size_t bytes);
+int cuMemFree_v2(void *address);
 
 static __thread int current_device, last_error;
 
@@ -70,6 +75,28 @@ API int cudaGetDeviceProperties(Properties *properties, int ordinal) {
 }
 
 API int cudaDeviceSynchronize(void) { return cuInit(0); }
+
+static int enter_context(void) {
+    void *context;
+    return cuInit(0) ?: cuDevicePrimaryCtxRetain(&context, current_device) ?: cuCtxSetCurrent(context);
+}
+
+API int cudaMemGetInfo(size_t *available, size_t *total) {
+    return last_error = enter_context() ?: cuMemGetInfo_v2(available, total);
+}
+
+API int cudaMalloc(void **address, size_t bytes) {
+    return last_error = enter_context() ?: cuMemAlloc_v2(address, bytes);
+}
+
+API int cudaFree(void *address) { return cuMemFree_v2(address); }
+API int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0; }
+
+API int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+    *least = 0;
+    *greatest = -5;
+    return 0;
+}
 
 static int not_supported(void) { return 801; }
 

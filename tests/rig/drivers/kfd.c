@@ -1,7 +1,8 @@
 /* A stand-in for AMD's kernel driver, preloaded: just enough of KFD's ioctls and of libdrm for the
- * real ROCr and HIP to start and list the devices of a made-up /sys. It runs nothing, and knows
- * nothing of the *_VISIBLE_DEVICES variables, so AMD's own code is the judge of those. */
+ * real ROCr and HIP to start, list the devices of a made-up /sys, and allocate. It runs nothing, and
+ * knows nothing of the *_VISIBLE_DEVICES variables, so AMD's own code is the judge of those. */
 #define _GNU_SOURCE
+#include "allocations.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/kfd_ioctl.h>
@@ -48,12 +49,24 @@ static void list_apertures(struct kfd_ioctl_get_process_apertures_new_args *requ
     request->num_of_nodes = count;
 }
 
+#define PROCESSES "/sys/class/kfd/kfd/proc"
+
+static void note_vram(const struct kfd_ioctl_alloc_memory_of_gpu_args *allocation) {
+    char gpu[16], folder[64];
+    if (!(allocation->flags & KFD_IOC_ALLOC_MEM_FLAGS_VRAM)) return;
+    snprintf(gpu, sizeof gpu, "%u", allocation->gpu_id);
+    snprintf(folder, sizeof folder, PROCESSES "/%u", host_pid());
+    mkdir(folder, 0755);
+    note_allocation(gpu, allocation->size, allocation->handle);
+}
+
 static int answer_kfd(unsigned long call, void *argument) {
     static uint64_t allocations, events;
     union {
         struct kfd_ioctl_get_version_args version;
         struct kfd_ioctl_get_clock_counters_args clock;
         struct kfd_ioctl_alloc_memory_of_gpu_args allocation;
+        struct kfd_ioctl_free_memory_of_gpu_args release;
         struct kfd_ioctl_map_memory_to_gpu_args mapping;
         struct kfd_ioctl_create_event_args event;
         struct kfd_ioctl_wait_events_args wait;
@@ -76,6 +89,10 @@ static int answer_kfd(unsigned long call, void *argument) {
     case _IOC_NR(AMDKFD_IOC_ALLOC_MEMORY_OF_GPU):
         request->allocation.handle = ++allocations;
         request->allocation.mmap_offset = 0;
+        note_vram(argument);
+        break;
+    case _IOC_NR(AMDKFD_IOC_FREE_MEMORY_OF_GPU):
+        note_release(request->release.handle);
         break;
     case _IOC_NR(AMDKFD_IOC_MAP_MEMORY_TO_GPU):
     case _IOC_NR(AMDKFD_IOC_UNMAP_MEMORY_FROM_GPU):
@@ -118,6 +135,45 @@ void *mmap(void *address, size_t length, int protection, int flags, int descript
         offset = 0;
     }
     return (void *)syscall(SYS_mmap, address, length, protection, flags, descriptor, offset);
+}
+
+/* Two kinds of file in /sys follow the allocations: a card's used memory, and each process's. */
+
+static uint64_t number_in(const char *folder, int length, const char *name) {
+    char path[256];
+    unsigned long number = 0;
+    snprintf(path, sizeof path, "%.*s/%s", length, folder, name);
+    FILE *file = fopen(path, "re");
+    if (file && fscanf(file, "%lu", &number) != 1) number = 0;
+    if (file) fclose(file);
+    return number;
+}
+
+static int file_holding(uint64_t number) {
+    int file = memfd_create("figure", MFD_CLOEXEC);
+    dprintf(file, "%lu\n", number);
+    lseek(file, 0, SEEK_SET);
+    return file;
+}
+
+int open64(const char *path, int flags, ...) {
+    const char *used = strstr(path, "/mem_info_vram_used");
+    char gpu[16];
+    unsigned pid;
+    va_list rest;
+    va_start(rest, flags);
+    int mode = va_arg(rest, int);
+    va_end(rest);
+    if (used && access(path, R_OK) == 0) {
+        snprintf(gpu, sizeof gpu, "%lu", number_in(path, used - path, "standin_gpu_id"));
+        return file_holding(number_in(path, used - path, used + 1) + holders_of(gpu).bytes);
+    }
+    if (sscanf(path, PROCESSES "/%u/vram_%15s", &pid, gpu) == 2) {
+        Holders holders = holders_of(gpu);
+        for (unsigned i = 0; i < holders.count; i++)
+            if (holders.at[i].pid == pid) return file_holding(holders.at[i].bytes);
+    }
+    return openat(AT_FDCWD, path, flags, mode);
 }
 
 /* libdrm, where a device's handle is a copy of its descriptor. */

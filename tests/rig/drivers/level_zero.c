@@ -1,6 +1,6 @@
 /* A stand-in for Intel's GPU driver, under the real Level Zero loader and SYCL runtime. It lists
- * devices and runs nothing. ONEAPI_DEVICE_SELECTOR is judged by Intel's own code above it; the ZE_*
- * variables belong to the driver, and so are modelled here.
+ * devices, hands out memory and runs nothing. ONEAPI_DEVICE_SELECTOR is judged by Intel's own code
+ * above it; the ZE_* variables belong to the driver, and so are modelled here.
  *
  *   STANDIN_INTEL_CARDS, _TILES  how many discrete cards, and tiles on each
  *   STANDIN_INTEL_IGPU           1 adds an integrated GPU
@@ -9,6 +9,8 @@
  *   STANDIN_INTEL_FAULT          1 hangs at the start, and 2 crashes
  *
  * Card n has n + 1 GiB in use, so that the load tells cards apart. */
+#define _GNU_SOURCE
+#include "allocations.h"
 #include <ctype.h>
 #include <level_zero/ze_ddi.h>
 #include <level_zero/zes_ddi.h>
@@ -17,6 +19,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -164,7 +167,7 @@ static ze_result_t get_properties(Device *device, ze_device_properties_t *proper
                | (device->integrated ? ZE_DEVICE_PROPERTY_FLAG_INTEGRATED : 0),
         .subdeviceId = device->is_subdevice ? device->tile : 0,
         .uuid = {{0x86, 0x80, [8] = bus_of(device), [15] = device->tile + 1}},
-        .maxMemAllocSize = 4 * GIB, .numThreadsPerEU = 8, .physicalEUSimdWidth = 16,
+        .maxMemAllocSize = memory_of(device), .numThreadsPerEU = 8, .physicalEUSimdWidth = 16,
         .numEUsPerSubslice = 8, .numSubslicesPerSlice = 16, .numSlices = 4,
         .timerResolution = 80, .timestampValidBits = 36, .kernelTimestampValidBits = 32,
     };
@@ -218,6 +221,32 @@ static ze_result_t describe_allocation(void *context, void *start, ze_memory_all
     return OK;
 }
 
+/* Device memory is an address with nothing behind it, and counts against the whole card. */
+
+static const char *account_of(const Device *device) {
+    static __thread char name[16];
+    snprintf(name, sizeof name, "card%d", device->card);
+    return name;
+}
+
+static ze_result_t get_access(Device *device, ze_device_memory_access_properties_t *properties) {
+    properties->deviceAllocCapabilities = ZE_MEMORY_ACCESS_CAP_FLAG_RW;
+    return OK;
+}
+
+static ze_result_t allocate_on(
+    void *context, const void *description, size_t size, size_t align, Device *device, void **out
+) {
+    *out = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    bool is_noted = *out != MAP_FAILED && note_allocation(account_of(device), size, (uintptr_t)*out);
+    return is_noted ? OK : ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY;
+}
+
+static ze_result_t release(void *context, void *start) {
+    note_release((uintptr_t)start);
+    return OK;
+}
+
 /* Sysman, which lists whole cards whatever the mask. A card is also its own module and engine. */
 
 static bool has_flag(const char *name, const Device *card) { return setting(name) >> card->card & 1; }
@@ -243,7 +272,7 @@ static ze_result_t get_card_address(Device *card, zes_pci_properties_t *properti
 
 static ze_result_t get_memory_state(Device *card, zes_mem_state_t *state) {
     state->size = memory_of(card);
-    state->free = state->size - (card->card + 1) * GIB;
+    state->free = state->size - (card->card + 1) * GIB - holders_of(account_of(card)).bytes;
     return OK;
 }
 
@@ -265,11 +294,14 @@ static ze_result_t get_activity(Device *card, zes_engine_stats_t *stats) {
 }
 
 static ze_result_t get_processes(Device *card, uint32_t *count, zes_process_state_t *out) {
-    if (to_fill(count, out, 1 + has_flag("STANDIN_INTEL_HELD", card))) {
-        out[0] = (zes_process_state_t){.processId = 4000100, .engines = ZES_ENGINE_TYPE_FLAG_3D};
-        if (*count > 1)
-            out[1] = (zes_process_state_t){
-                .processId = 4000101, .memSize = GIB, .engines = ZES_ENGINE_TYPE_FLAG_COMPUTE};
+    Holders holders = holders_of(account_of(card));
+    if (has_flag("STANDIN_INTEL_HELD", card)) add_holder(&holders, 4000101, GIB);
+    uint32_t wanted = to_fill(count, out, 1 + holders.count);
+    if (wanted) out[0] = (zes_process_state_t){.processId = 4000100, .engines = ZES_ENGINE_TYPE_FLAG_3D};
+    for (uint32_t i = 1; i < wanted; i++) {
+        Holder holder = holders.at[i - 1];
+        out[i] = (zes_process_state_t){
+            .processId = holder.pid, .memSize = holder.bytes, .engines = ZES_ENGINE_TYPE_FLAG_COMPUTE};
     }
     return OK;
 }
@@ -307,7 +339,7 @@ TABLE(zeGetDeviceProcAddrTable, ze_device_dditable_t) {
     SET(pfnGetCacheProperties, get_nothing);
     SET(pfnGetComputeProperties, leave_as_is);
     SET(pfnGetModuleProperties, leave_as_is);
-    SET(pfnGetMemoryAccessProperties, leave_as_is);
+    SET(pfnGetMemoryAccessProperties, get_access);
     SET(pfnGetImageProperties, leave_as_is);
     SET(pfnGetP2PProperties, leave_as_is);
     SET(pfnCanAccessPeer, reach_no_peer);
@@ -331,7 +363,8 @@ TABLE(zeGetCommandListProcAddrTable, ze_command_list_dditable_t) {
 TABLE(zeGetMemProcAddrTable, ze_mem_dditable_t) {
     SET(pfnAllocHost, allocate);
     SET(pfnGetAllocProperties, describe_allocation);
-    SET(pfnFree, leave_as_is);
+    SET(pfnAllocDevice, allocate_on);
+    SET(pfnFree, release);
     return OK;
 }
 

@@ -5,6 +5,7 @@
  * GPUs are in PCI order, which is NVML's. */
 #pragma once
 #define _GNU_SOURCE
+#include "allocations.h"
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -22,9 +23,9 @@ enum { DEFAULT_MODE = 0, PROHIBITED = 2, EXCLUSIVE = 3 };
 typedef struct Device {
     char name[96], uuid[96];
     unsigned index, bus;
-    unsigned total, used; /* MiB */
+    unsigned total, used; /* MiB, where `used` is what stays in use whatever jobs allocate */
     unsigned utilization, mode;
-    unsigned pid;      /* the one process on it, or 0 */
+    unsigned pid;      /* the process that holds `used`, or 0 */
     unsigned speed;    /* CUDA's default order puts the fastest first */
     unsigned links;    /* a bit for each card at the other end of an NVLink */
     unsigned instance; /* the GPU instance that a MIG device belongs to */
@@ -37,6 +38,7 @@ static struct {
     Device *cards[MOST_DEVICES];
     unsigned device_count, card_count;
     unsigned release, nvml_error, cuda_error, nvml_ms, cuda_ms, cuda_crashes;
+    unsigned context; /* the MiB that a process's context takes on a device */
 } machine;
 
 /* The real libraries may be called from any thread. TAKE_TURN locks until its block ends. */
@@ -69,6 +71,7 @@ static void read_driver(const char *line) {
     machine.nvml_ms = number(line, "nvml_ms");
     machine.cuda_ms = number(line, "cuda_ms");
     machine.cuda_crashes = number(line, "cuda_crashes");
+    machine.context = number(line, "context");
 }
 
 static void read_device(const char *line) {
@@ -108,6 +111,16 @@ static bool read_machine(void) {
     }
     fclose(file);
     return true;
+}
+
+static uint64_t used_bytes(const Device *device) {
+    return device->used * MIB + holders_of(device->uuid).bytes;
+}
+
+static Holders processes_on(const Device *device) {
+    Holders holders = holders_of(device->uuid);
+    if (device->pid) add_holder(&holders, device->pid, device->used * MIB);
+    return holders;
 }
 
 #define EACH_DEVICE(name) \

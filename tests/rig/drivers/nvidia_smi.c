@@ -8,28 +8,34 @@ static void print_figure(unsigned value, const char *unit) {
     printf("%u%s", value, with_units ? unit : "");
 }
 
-static void print_field(const char *field, const Device *card) {
+static void print_field(const char *field, const Device *card, Holder process) {
 #define IS(name) (strcmp(field, name) == 0)
     if (IS("index")) print_figure(card->index, "");
     else if (IS("count")) print_figure(machine.card_count, "");
     else if (IS("uuid") || IS("gpu_uuid")) fputs(card->uuid, stdout);
     else if (IS("name")) fputs(card->name, stdout);
-    else if (IS("pid")) print_figure(card->pid, "");
+    else if (IS("pid")) print_figure(process.pid, "");
     else if (IS("memory.total")) print_figure(card->total, " MiB");
-    else if (IS("memory.used") || IS("used_memory")) print_figure(card->used, " MiB");
-    else if (IS("memory.free")) print_figure(card->total - card->used, " MiB");
+    else if (IS("used_memory")) print_figure(process.bytes / MIB, " MiB");
+    else if (IS("memory.used")) print_figure(used_bytes(card) / MIB, " MiB");
+    else if (IS("memory.free")) print_figure(card->total - used_bytes(card) / MIB, " MiB");
     else if (IS("utilization.gpu")) print_figure(card->utilization, " %");
     else fputs("[N/A]", stdout);
 }
 
-static void print_row(const char *query, const Device *card) {
+static void print_row(const char *query, const Device *card, Holder process) {
     char *fields = strdup(query);
     for (char *field = strtok(fields, ", "); field; field = strtok(NULL, ", ")) {
         if (field != fields) fputs(", ", stdout);
-        print_field(field, card);
+        print_field(field, card, process);
     }
     putchar('\n');
     free(fields);
+}
+
+static void print_processes(const char *query, const Device *card) {
+    Holders holders = processes_on(card);
+    for (unsigned i = 0; i < holders.count; i++) print_row(query, card, holders.at[i]);
 }
 
 /* The value of "--name=value" or "--name value", or NULL. */
@@ -58,9 +64,9 @@ int main(int count, char **words) {
         if (card->lost) {
             printf("Unable to determine the device handle for GPU%u: Unknown Error\n", card->index);
             status = 15;
-        } else if (gpus) print_row(gpus, card);
-        else if (apps && card->pid) print_row(apps, card);
-        else if (!apps) printf("GPU %u: %s (UUID: %s)\n", card->index, card->name, card->uuid);
+        } else if (gpus) print_row(gpus, card, (Holder){0});
+        else if (apps) print_processes(apps, card);
+        else printf("GPU %u: %s (UUID: %s)\n", card->index, card->name, card->uuid);
     }
     return status;
 }

@@ -167,7 +167,8 @@ API int nvmlDeviceGetGpuInstanceId(Device *device, unsigned *id) {
 API int nvmlDeviceGetMemoryInfo(Device *device, Memory *memory) {
     REQUIRE_DEVICE;
     if (device->unified) return NOT_SUPPORTED;
-    *memory = (Memory){device->total * MIB, (device->total - device->used) * MIB, device->used * MIB};
+    Bytes used = used_bytes(device);
+    *memory = (Memory){device->total * MIB, device->total * MIB - used, used};
     return SUCCESS;
 }
 
@@ -195,9 +196,11 @@ API int nvmlDeviceGetComputeMode(Device *device, unsigned *mode) {
 API int nvmlDeviceGetComputeRunningProcesses_v3(Device *device, unsigned *count, ProcessInfo *out) {
     REQUIRE_DEVICE;
     unsigned room = *count;
-    *count = device->pid != 0;
+    Holders holders = processes_on(device);
+    *count = holders.count;
     if (room < *count) return INSUFFICIENT_SIZE;
-    if (device->pid) *out = (ProcessInfo){device->pid, device->used * MIB, -1, -1};
+    for (unsigned i = 0; i < holders.count; i++)
+        out[i] = (ProcessInfo){holders.at[i].pid, holders.at[i].bytes, -1, -1};
     return SUCCESS;
 }
 ALIAS(nvmlDeviceGetComputeRunningProcesses_v2, nvmlDeviceGetComputeRunningProcesses_v3);
