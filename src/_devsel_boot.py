@@ -39,7 +39,7 @@ _has_run = False
 
 
 def start() -> None:
-    """Guard an inherited selection and apply DEVSEL, or end the process before the script runs."""
+    """Take up an inherited selection and apply DEVSEL, or end the process before its script."""
     global _has_run
     if _has_run or "devsel" in sys.modules:  # `site` reads a virtual environment's files twice.
         return
@@ -48,6 +48,10 @@ def start() -> None:
         os.environ.pop("DEVSEL", None)
     elif not (program in _MANAGERS and "run" not in sys.argv) and not _is_asked_about_itself():
         is_guarded = _devsel_guard.start(_judge)
+        if "_DEVSEL_CAP" in os.environ:
+            import _devsel_cap
+
+            _devsel_cap.start()
         may_be_in_a_new_job = "SLURM_JOB_ID" in os.environ and not is_guarded
         if os.environ.get("DEVSEL") or "LOCAL_RANK" in os.environ or may_be_in_a_new_job:
             _select()

@@ -33,6 +33,7 @@ __all__ = [
     "claim",
     "current",
     "devices",
+    "on",
     "register_backend",
     "resolve",
     "use",
@@ -43,6 +44,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from devsel._api import claim, current, devices, resolve, use
     from devsel._selection import Selection
+    from devsel._workers.call import on
     from devsel._workers.pool import DevicePoolExecutor
 else:
 
@@ -52,6 +54,8 @@ else:
             raise AttributeError(f"module 'devsel' has no attribute {name!r}")
         if name == "DevicePoolExecutor":
             from devsel._workers import pool as home
+        elif name == "on":
+            from devsel._workers import call as home
         else:
             from devsel import _api as home
         globals()[name] = getattr(home, name)

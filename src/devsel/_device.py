@@ -9,9 +9,9 @@ if TYPE_CHECKING:
 
     Kind: TypeAlias = Literal["gpu", "cpu", "accelerator"]
     State: TypeAlias = Literal["shown", "nested", "spare", "lost"]
-    # What keeps a job from claiming a device: another's claim, a job that has waited longer for
-    # it, or a lock file that cannot be used.
-    Obstacle: TypeAlias = Literal["claimed", "queued", "unusable"]
+    # What keeps a job from claiming a device: another's claim, others' reservations, a job that
+    # has waited longer for it, or a lock file that cannot be used.
+    Obstacle: TypeAlias = Literal["claimed", "reserved", "queued", "unusable"]
 
 KINDS: tuple[Kind, ...] = ("gpu", "cpu", "accelerator")
 

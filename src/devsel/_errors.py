@@ -36,6 +36,6 @@ class TooLateError(DevselError, RuntimeError):
 
 
 class WorkerError(DevselError, RuntimeError):
-    """A pool's worker died, or could not start."""
+    """The process for a pool's task, or for a call under `on`, died or could not start."""
 
     __module__ = "devsel"

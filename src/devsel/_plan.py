@@ -31,8 +31,8 @@ class Owner:
     """The request and the rank that a plan was made for.
 
     request_key: equal for equal requests. It is how a repeated `use` is recognised.
-    has_pick:    whether the selector says free, best, rank or auto, and so could give another
-                 process other devices.
+    has_pick:    whether the selector has a pick or says auto, and so could give another process
+                 other devices.
     rank_tag:    the rank that made the request, or None if that process was no rank.
     is_private:  whether the devices are that rank's alone, and not shared by all ranks.
     """
@@ -75,6 +75,8 @@ class Plan:
     changes:           what `Selection.changes` and `devsel env` show: those that the plan sets or
                        alters, and the `child_selector`.
     leases:            the claims that the devices lie inside, outermost first. See `_claims`.
+    reserved:          the bytes that are reserved on each device, or the least if they differ.
+    cap:               the note that holds the frameworks to that. See `_devsel_cap`.
     guard:             what happens when a program that is given this plan writes its own mask.
     origin:            None if release 0.1.0 made the plan.
     seat:              None until a rank has seen the plan.
@@ -90,6 +92,8 @@ class Plan:
         layer: Hiding,
         leases: Sequence[str],
         owner: Owner,
+        reserved: int | None = None,
+        cap: str | None = None,
         guard: Guard = "warn",
         origin: Origin | None = None,
         seat: Seat | None = None,
@@ -101,6 +105,8 @@ class Plan:
         self.layer: Final = layer
         self.leases: Final = tuple(leases)
         self.owner: Final = owner
+        self.reserved: Final = reserved
+        self.cap: Final = cap
         self.guard: Final = guard
         self.origin: Final = origin
         self.seat: Final = seat
@@ -142,7 +148,7 @@ class Plan:
 
     def inside(self, leases: Sequence[str]) -> Plan:
         """This plan, with further leases."""
-        return self._with(leases=[*self.leases, *leases])
+        return self._with(leases=list(dict.fromkeys([*self.leases, *leases])))
 
     def in_job(self, job: str) -> Plan:
         """This plan, as if it had been made in that job."""
@@ -177,6 +183,7 @@ class Plan:
             **self.changes,
             notes.LEASES: ",".join(self.leases) or None,
             notes.RECORD: notes.pack(encode(self)),
+            notes.CAP: self.cap,
             notes.GUARD: self._orders() if self.hides and self.guard != "off" else None,
         }
 
@@ -222,6 +229,8 @@ class Plan:
             layer=self.layer,
             leases=leases or self.leases,
             owner=self.owner,
+            reserved=self.reserved,
+            cap=self.cap,
             guard=self.guard,
             origin=origin or self.origin,
             seat=seat or self.seat,
@@ -280,6 +289,8 @@ def encode(plan: Plan) -> dict[str, Any]:
         "_seen_by": plan.seat.rank_tag if plan.seat else "",
         "_own": plan.position,
         "_guard": plan.guard,
+        "_reserved": plan.reserved,
+        "_cap": plan.cap,
         "_origin": plan.origin and (plan.origin.job, dict(plan.origin.before)),
     }
 
@@ -309,6 +320,8 @@ def decode(record: Mapping[Any, Any]) -> Plan:
             rank_tag=checked(record["_made_for"], str) or None,
             is_private=checked(record["_private"], bool),
         ),
+        reserved=optional(record.get("_reserved"), int),
+        cap=checked_changes({notes.CAP: record.get("_cap")})[notes.CAP],
         guard=GUARDS[record.get("_guard", "warn")],
         origin=Origin(checked(origin[0], str), checked_changes(origin[1])) if origin else None,
         seat=Seat(seen_by, position) if seen_by else None,

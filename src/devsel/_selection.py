@@ -49,6 +49,11 @@ class Selection:
         return name
 
     @property
+    def reserved(self) -> int | None:
+        """The bytes that are reserved on each device, or None. If they differ, it is the least."""
+        return self._plan.reserved
+
+    @property
     def changes(self) -> dict[str, str | None]:
         """The variables to write, where None removes one."""
         return dict(self._plan.changes)

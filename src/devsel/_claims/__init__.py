@@ -1,4 +1,4 @@
-"""Claims on devices, shared by all users of a machine. docs/sharing.md has the stored format.
+"""Claims on devices, shared by all users of a machine. docs/lock-format.md has the stored format.
 
 A *claim* is a set of *locks*, one for each device. A lock is kept twice, both times by the kernel,
 so it ends with its process: as an `flock` on the device's file in the lock directory, and as a
@@ -6,15 +6,20 @@ so it ends with its process: as an `flock` on the device's file in the lock dire
 Anybody can ask about a mark without disturbing it, and it holds even if a cleaner removes the
 files. Only Linux has marks.
 
+A *reservation* is a lock that several jobs can have on one device, each for some of its memory. It
+has the same files and marks, so that claims stay away, and an *entry* in the device's *book*.
+
 A *lease* is the text that tells a child process that it runs inside its parent's claim. The *gate*
 is one more lock, which jobs hold in turn while they choose.
 
 ledger      what one request sees of the claims and the queue, and taking a claim
+reserve     taking a reservation; `room` has the rule that admits one
 claim       the locks that this process holds, and their names
+book        the entries of the jobs on a device
 queue       the order of the waiters
 directory   the lock directory, in which other users may have put anything
 descriptor  file descriptors that stay out of the program's way
-holders     who holds a claim, for messages
+holders     who holds what, for messages and tables
 blocks      which `with devsel.claim()` block has which claim
 """
 
@@ -30,16 +35,7 @@ if TYPE_CHECKING:
 
     from devsel._claims.claim import Claim
     from devsel._claims.ledger import Ledger
-    from devsel._device import Device, Obstacle
     from devsel._host import Environment
-
-
-class Refusal:
-    """The device that would not lock, although it had looked unclaimed."""
-
-    def __init__(self, device: Device, obstacle: Obstacle) -> None:
-        self.device = device
-        self.obstacle = obstacle
 
 
 def open_ledger(

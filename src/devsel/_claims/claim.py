@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 
+from devsel._claims.book import Entry
 from devsel._claims.descriptor import Descriptor, duplicate_far_up
 from devsel._text import is_number
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import Final
 
+    from devsel._claims.book import Tenure
     from devsel._device import Device
 
 _SAFE = frozenset("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.:")
@@ -25,9 +27,11 @@ _SAFE = frozenset("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz012345678
 class Names:
     """The lock names for the device that has `key`, inside `depth` claims of ancestors.
 
+    name:   the device's own name at this depth, after which its books are called.
     files:  the files to lock, each with whether its lock is a shared one.
     marks:  the names that a holder marks in the lock directory.
     rivals: the names of which any one, if it is marked, means that the device is claimed.
+    seal:   the mark of a reserver that has been admitted.
     """
 
     def __init__(self, key: str, depth: int) -> None:
@@ -36,6 +40,8 @@ class Names:
         card, _, part = key.partition("+")
         if depth:
             card += f"@{depth}"
+        self.name: Final = f"{card}+{part}" if part else card
+        self.seal: Final = f"{self.name}~"
         if part:
             self.files = {f"{card}.lock": True, f"{card}+{part}.lock": False}
             self.marks = {f"{card}+", f"{card}+{part}"}
@@ -50,26 +56,46 @@ class Lease:
     """Tells a descendant that it is inside `depth` claims on the device that has `key`.
 
     The claim's holder marks `token`, a random name, so a descendant can tell if it still stands.
+    A reservation's lease has its `entry`. A depth of 0 sets none of the device's marks, and is for
+    a reservation inside another, or for a job that only shares the device.
     """
 
-    def __init__(self, key: str, depth: int, token: str) -> None:
+    def __init__(self, key: str, depth: int, token: str, entry: Entry | None = None) -> None:
         self.key: Final = key
         self.depth: Final = depth
         self.token: Final = token
+        self.entry: Final = entry
 
     def __str__(self) -> str:
-        return f"{self.key}={self.depth}/{self.token}"
+        # Under the plain key, a child of release 0.1.0 would take a reservation for a claim.
+        entry = f"~{self.entry.start}~{self.entry.length}" if self.entry else ""
+        return f"{self.key}{entry}={self.depth}/{self.token}"
 
     @classmethod
-    def new(cls, key: str, depth: int) -> Lease:
-        return cls(key, depth, os.urandom(8).hex())
+    def new(cls, key: str, depth: int, entry: Entry | None = None) -> Lease:
+        return cls(key, depth, os.urandom(8).hex(), entry)
 
     @classmethod
     def parse(cls, text: str) -> Lease | None:
-        key, _, rest = text.partition("=")
-        depth, _, token = rest.partition("/")
-        is_whole = key and token and is_number(depth) and len(depth) <= 3
-        return cls(key, int(depth), token) if is_whole else None
+        head, _, rest = text.partition("=")
+        (key, *figures), (depth, _, token) = head.split("~"), rest.partition("/")
+        if not (key and token and all(map(is_number, [depth, *figures])) and len(depth) <= 3):
+            return None
+        if not figures:
+            return cls(key, int(depth), token)
+        is_range = len(figures) == 2 and int(figures[1]) and sum(map(int, figures)) < 2**63
+        return cls(key, int(depth), token, Entry(*map(int, figures))) if is_range else None
+
+    @property
+    def tenure(self) -> Tenure:
+        if self.entry:
+            return "reservation"
+        return "claim" if self.depth else "share"
+
+    @property
+    def seal(self) -> set[str]:
+        """The further mark that a reservation has, once it is admitted."""
+        return {Names(self.key, self.depth - 1).seal} if self.entry and self.depth else set()
 
     @property
     def marks(self) -> set[str]:
@@ -111,24 +137,41 @@ class Claim:
 
     @property
     def leases(self) -> list[str]:
-        return [str(lock.lease) for lock in self.locks]
+        return self.leases_of_job(0)
+
+    def leases_of_job(self, number: int) -> list[str]:
+        """A pool has a reservation for each job on a device. All its jobs lie inside its claims."""
+        by_key: dict[str, list[Lease]] = {}
+        for lock in self.locks:
+            if lock.lease.tenure != "share":
+                by_key.setdefault(lock.lease.key, []).append(lock.lease)
+        return [str(own[-1 - number % len(own)]) for own in by_key.values()]
 
     def is_held(self) -> bool:
-        """Whether every lock is still held. True too with no locks, as when `best` shares."""
+        """Whether every lock is still held. True too with no locks."""
         return all(lock.is_held() for lock in self.locks)
 
     def covers(self, device: Device) -> bool:
-        return any(lock.covers(device) for lock in self.locks)
+        """Whether this claim has the device to itself."""
+        return any(lock.lease.tenure == "claim" and lock.covers(device) for lock in self.locks)
 
-    def overlaps(self, device: Device) -> bool:
-        """Whether a lock is held on this device, on its card, or on a part of it."""
-        parts = (lock for lock in self.locks if lock.lease.key.startswith(f"{lock_key(device)}+"))
-        return self.covers(device) or any(lock.is_held() for lock in parts)
+    def overlaps(self, device: Device, tenure: Tenure) -> bool:
+        """Whether such a lock is held on this device, on its card, or on a part of it."""
+        part = f"{lock_key(device)}+"
+        return any(
+            lock.covers(device) or (lock.lease.key.startswith(part) and lock.is_held())
+            for lock in self.locks
+            if lock.lease.tenure == tenure
+        )
 
-    def copy(self, devices: Sequence[Device] | None = None) -> Claim:
+    def reservations_on(self, device: Device) -> list[Entry]:
+        return [lock.lease.entry for lock in self._covering([device]) if lock.lease.entry]
+
+    def copy(self, devices: Sequence[Device] | None, *, but_not: Sequence[Device]) -> Claim:
         """A second claim on the same locks: those that cover `devices`, or else all of them."""
         locks = filter(Lock.is_held, self.locks) if devices is None else self._covering(devices)
-        return Claim(Lock(lock.lease, [d.duplicate() for d in lock.descriptors]) for lock in locks)
+        kept = (lock for lock in locks if not any(map(lock.covers, but_not)))
+        return Claim(Lock(lock.lease, [d.duplicate() for d in lock.descriptors]) for lock in kept)
 
     def descriptors_for_child(self, devices: Sequence[Device]) -> list[int]:
         """Duplicates of the locks on `devices`. Unlike a `Descriptor`, they survive a fork."""
@@ -158,10 +201,21 @@ class Claim:
         return [lock for lock in self.locks if any(map(lock.covers, devices))]
 
 
+def reserved_by(leases: Iterable[str], devices: Sequence[Device]) -> dict[Device, int]:
+    """The bytes of the innermost reservation that `leases` name on each device that has one."""
+    return {
+        device: lease.entry.size
+        for lease in map(Lease.parse, leases)
+        if lease and lease.entry
+        for device in devices
+        if lease.key in enclosing_keys(device)
+    }
+
+
 def lock_key(device: Device) -> str:
     """`CARD` for a whole card, and `CARD+PART` for a part of one."""
-    card = f"{device.backend}-{_escape(device.placement.card)}"
-    return f"{card}+{_escape(device.placement.part)}" if device.placement.part else card
+    card = f"{device.backend}-{escape(device.placement.card)}"
+    return f"{card}+{escape(device.placement.part)}" if device.placement.part else card
 
 
 def enclosing_keys(device: Device) -> set[str]:
@@ -170,7 +224,7 @@ def enclosing_keys(device: Device) -> set[str]:
     return {key, key.partition("+")[0]}
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     """Text as letters, digits and a few signs, safe in a file name."""
     if _SAFE.issuperset(text):
         return text

@@ -14,6 +14,8 @@ from devsel._text import quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from devsel._host import Environment
 
 if sys.platform == "win32":
@@ -39,6 +41,9 @@ class Directory:
                 "would take the same device. Give a path that begins with /."
             )
         self.descriptor: Descriptor = self._open_itself(create=create)
+
+    def __str__(self) -> str:
+        return quoted(self.path)
 
     def is_in_place(self) -> bool:
         return is_named(self.descriptor, self.path)
@@ -78,34 +83,18 @@ class Directory:
         os.fchmod(file.number, 0o644)  # Other users must be able to lock it, whatever the umask.
         return file
 
-    def mark(self, names: set[str]) -> Descriptor:
-        """Set these marks, which last until the descriptor that is returned is closed."""
+    def new_holder(self) -> Descriptor:
+        """A descriptor for marks and entries, which all last until it is closed."""
         holder = _open_patiently(".", os.O_RDONLY, self.descriptor)
         try_lock(holder, shared=True)  # systemd-tmpfiles does not clean a locked directory.
-        if sys.platform == "linux":
-            try:
-                for name in names:
-                    fcntl.fcntl(holder.number, fcntl.F_OFD_SETLK, _byte(fcntl.F_RDLCK, name))
-            except OSError:  # The file locks still exclude.
-                pass
         return holder
-
-    def is_marked(self, name: str) -> bool:
-        if sys.platform != "linux":
-            return False
-        try:
-            question = _byte(fcntl.F_WRLCK, name)
-            answer = fcntl.fcntl(self.descriptor.number, fcntl.F_OFD_GETLK, question)
-        except OSError:
-            return False
-        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
     def unusable(self, why: object, name: str | None = None) -> UnusableError:
         """The error for the file `name` if that exists, and otherwise for the whole directory."""
         if name and os.path.lexists(path := os.path.join(self.path, name)):
             return UnusableError(f"cannot use {quoted(path)}: {why}. Have its owner remove it.")
         return UnusableError(
-            f"cannot keep claims in {quoted(self.path)}: {why}. Create it for all users with "
+            f"cannot keep claims in {self}: {why}. Create it for all users with "
             "`sudo install -d -m 1777`, or set DEVSEL_LOCK_DIR to a local directory they all share."
         )
 
@@ -142,10 +131,38 @@ def try_lock(file: Descriptor, *, shared: bool = False) -> bool:
     return True
 
 
-def _byte(lock_type: int, name: str) -> bytes:
-    """The `struct flock` for the byte that stands for a mark."""
-    offset = int.from_bytes(name.encode(), "big") % (2**62 - 57)
-    return _FLOCK.pack(lock_type, os.SEEK_SET, offset, 1, 0)
+def lock_marks(holder: Descriptor, names: Iterable[str]) -> None:
+    for name in names:
+        lock_range(holder, _byte_of(name), 1)
+
+
+def is_marked(reader: Descriptor, name: str) -> bool:
+    """Whether any descriptor but `reader` has this mark."""
+    return first_lock_in(reader, _byte_of(name), 1) is not None
+
+
+def lock_range(holder: Descriptor, start: int, length: int) -> None:
+    """Take a shared open-file-description lock. It raises `OSError` where there are none."""
+    if sys.platform != "linux":
+        raise OSError(errno.ENOTSUP, "only Linux has them")
+    lock = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, start, length, 0)
+    fcntl.fcntl(holder.number, fcntl.F_OFD_SETLK, lock)
+
+
+def first_lock_in(reader: Descriptor, start: int, length: int) -> tuple[int, int] | None:
+    """The start and length of one lock that another descriptor has in this range, if any has."""
+    if sys.platform != "linux":
+        return None
+    question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
+    try:
+        answer = _FLOCK.unpack(fcntl.fcntl(reader.number, fcntl.F_OFD_GETLK, question))
+    except OSError:
+        return None
+    return None if answer[0] == fcntl.F_UNLCK else (answer[2], answer[3])
+
+
+def _byte_of(mark: str) -> int:
+    return int.from_bytes(mark.encode(), "big") % (2**62 - 57)
 
 
 def _make_shared(path: str) -> None:

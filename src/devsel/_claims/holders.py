@@ -1,45 +1,104 @@
-"""Who holds a claim. It is only a hint, since the kernel hides other containers' processes."""
+"""Who holds what. It is only a hint, since the kernel hides other containers' processes."""
 
 from __future__ import annotations
 
 import os
 import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from devsel import _host
+from devsel._claims.book import Book
 from devsel._claims.claim import Names
+from devsel._claims.ledger import TENURES
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Iterator
 
+    from devsel._claims.book import Tenure
     from devsel._claims.ledger import Ledger
     from devsel._device import Device
 
 _DEPTHS_SEARCHED = 4
 
 
-def holders(ledger: Ledger, devices: Iterable[Device]) -> dict[Device, list[int]]:
-    """The pids. Reading /proc/locks takes some 10 ms, so this is for messages, not for choosing."""
-    locks: dict[str, list[tuple[int, bool]]] = {}
+@dataclass(frozen=True)
+class Holder:
+    """One job's hold on one device.
+
+    pid:     None if the job is in another container.
+    depth:   how many claims it lies inside, beyond those that this process lies inside.
+    size:    the bytes that it has reserved.
+    seconds: for how long it has held the device. Release 0.1.0 does not say.
+
+    A card also lists the holders of its tiles, and a tile those of its card. For these,
+    `is_on_this_device` is False.
+    """
+
+    tenure: Tenure
+    pid: int | None
+    depth: int
+    size: int | None = None
+    seconds: int | None = None
+    is_on_this_device: bool = True
+
+
+def holders(ledger: Ledger, devices: Iterable[Device]) -> dict[Device, list[Holder]]:
+    """Outermost first. Reading /proc/locks takes some 10 ms, so this is not for choosing."""
+    lockers: dict[str, list[tuple[int, bool]]] = {}
     for fields in map(str.split, _host.read("/proc/locks").splitlines()):
-        if fields[1] == "FLOCK":
-            locks.setdefault(fields[5], []).append((int(fields[4]), fields[3] == "READ"))
+        if fields[1] == "FLOCK" and int(fields[4]) > 0:
+            lockers.setdefault(fields[5], []).append((int(fields[4]), fields[3] == "READ"))
 
-    def outermost(device: Device) -> list[int]:
-        """A nested claim may have outlived the claims around it."""
+    def at_depth(names: Names, depth: int) -> list[Holder]:
+        entered = list(_in_the_books(ledger, names, depth))
+        if any(holder.tenure == "reservation" for holder in entered):
+            return entered
+        # The files name a claim's holder even in a container, and if it is of release 0.1.0.
+        in_the_way = {
+            pid: not shared and not theirs_is_shared
+            for name, shared in names.files.items()
+            for pid, theirs_is_shared in lockers.get(_file_id(ledger, name), ())
+            if not (shared and theirs_is_shared)
+        }
+        if not in_the_way:
+            return entered
+        seconds = next((holder.seconds for holder in entered if holder.tenure == "claim"), None)
+        claims = [
+            Holder("claim", pid, depth, seconds=seconds, is_on_this_device=is_exact)
+            for pid, is_exact in in_the_way.items()
+        ]
+        return claims + [holder for holder in entered if holder.tenure == "share"]
+
+    found = {}
+    for device in devices:
         own = ledger.names(device)
-        for depth in range(own.depth, own.depth + _DEPTHS_SEARCHED):
-            pids = [
-                pid
-                for name, shared in Names(own.key, depth).files.items()
-                for pid, theirs_is_shared in locks.get(_file_id(ledger, name), ())
-                if pid > 0 and not (shared and theirs_is_shared)
-            ]
-            if pids:
-                return pids
-        return []
+        levels = (at_depth(Names(own.key, own.depth + n), n) for n in range(_DEPTHS_SEARCHED))
+        found[device] = [holder for level in levels for holder in level]
+    return found
 
-    return {device: outermost(device) for device in devices}
+
+def pids_with_a_right(found: list[Holder]) -> list[int]:
+    """Those of the outermost claim or reservations. A nested one may have outlived its parent."""
+    entitled = [holder for holder in found if holder.tenure != "share"]
+    outermost = (holder.pid for holder in entitled if holder.depth == entitled[0].depth)
+    return list(dict.fromkeys(filter(None, outermost)))
+
+
+def _in_the_books(ledger: Ledger, names: Names, depth: int) -> Iterator[Holder]:
+    reader = ledger.directory.descriptor
+    for tenure in TENURES:
+        book = Book(tenure, names.name)
+        stamps = book.stamps(reader)
+        for entry in sorted(book.entries(reader), key=lambda entry: entry.pid):
+            stamp = stamps.get(entry.slot)  # It has gone if only the holder's children are left.
+            yield Holder(
+                tenure,
+                entry.pid if stamp and stamp.is_from_this_namespace else None,
+                depth,
+                entry.size if tenure == "reservation" else None,
+                stamp.seconds_ago if stamp else None,
+            )
 
 
 def _file_id(ledger: Ledger, name: str) -> str:

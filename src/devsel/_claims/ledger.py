@@ -6,31 +6,34 @@ import os
 import sys
 import time
 
-from devsel._claims import Refusal
+from devsel._claims.book import Book
 from devsel._claims.claim import Claim, Lease, Lock, Names, enclosing_keys, lock_key
-from devsel._claims.directory import UnusableError, try_lock
+from devsel._claims.directory import UnusableError, is_marked, lock_marks, try_lock
 from devsel._claims.queue import Queue
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Container, Iterable, Mapping, Sequence
 
+    from devsel._claims.book import Entry, Tenure
     from devsel._claims.descriptor import Descriptor
     from devsel._claims.directory import Directory
     from devsel._device import Device, Obstacle
 
+TENURES: tuple[Tenure, ...] = ("claim", "reservation", "share")
 _GATE_PATIENCE = 0.5  # seconds
 
 
 class Ledger:
-    """`leases` are the ancestors' claims. The devices of `reusable` count as unclaimed."""
+    """`leases` are the ancestors' claims. What `reusable` holds counts as free for this request."""
 
     def __init__(self, directory: Directory, leases: Sequence[str], reusable: Claim | None) -> None:
         self.directory = directory
         self.queue = Queue(directory)
         self.faults: dict[Device, UnusableError] = {}  # The devices whose lock files are unusable.
         self._reusable = reusable or Claim()
-        self._leases = list(filter(self._stands, filter(None, map(Lease.parse, leases))))
+        self._inherited = list(filter(None, map(Lease.parse, leases)))
+        self._leases = list(filter(self._stands, self._inherited))
         self._names: dict[Device, Names] = {}
         self._gate: Descriptor | None = None
 
@@ -45,75 +48,84 @@ class Ledger:
         self.queue.leave()
         self.directory.close()
 
+    # Looking
+
     def names(self, device: Device) -> Names:
         """The names under which this request would claim the device."""
         if device not in self._names:
-            depth = max((lease.depth for lease in self._leases_on(device)), default=0)
+            claims = (lease for lease in self.leases_on(device) if lease.tenure == "claim")
+            depth = max((lease.depth for lease in claims), default=0)
             self._names[device] = Names(lock_key(device), depth)
         return self._names[device]
 
-    def is_claimed(self, device: Device) -> bool:
-        return any(map(self.directory.is_marked, self.names(device).rivals))
+    def names_to_reserve(self, device: Device) -> Names:
+        """The jobs that divide one reservation have names of their own, after its token."""
+        parent = self.parents_reservation(device)
+        return Names(f"~{parent.token}", 0) if parent else self.names(device)
 
-    def obstacles(self, devices: Iterable[Device]) -> dict[Device, Obstacle]:
+    def leases_on(self, device: Device) -> list[Lease]:
+        """The ancestors' leases that stand on this device or on its card, outermost first."""
+        keys = enclosing_keys(device) if self._leases else ()
+        return [lease for lease in self._leases if lease.key in keys]
+
+    def parents_reservation(self, device: Device) -> Lease | None:
+        return next((lease for lease in self.leases_on(device)[::-1] if lease.entry), None)
+
+    def is_own(self, device: Device) -> bool:
+        return self._reusable.covers(device)
+
+    def is_claimed(self, device: Device) -> bool:
+        """Whether any job has a claim or a reservation on the device, its card or a part of it."""
+        return any(map(self._is_marked, self.names(device).rivals))
+
+    def reservations(self, device: Device, reader: Descriptor | None = None) -> list[Entry]:
+        """Those that a new one would stand beside."""
+        book = Book("reservation", self.names_to_reserve(device).name)
+        replaced = {entry.start for entry in self._reusable.reservations_on(device)}
+        entries = book.entries(reader or self.directory.descriptor)
+        return [entry for entry in entries if entry.start not in replaced]
+
+    def jobs_on(self, device: Device) -> int:
+        """How many jobs have an entry for the device. Those of release 0.1.0 have none."""
+        books = (Book(tenure, self.names(device).name) for tenure in TENURES)
+        return sum(len(book.entries(self.directory.descriptor)) for book in books)
+
+    def obstacles(
+        self, devices: Iterable[Device], to_reserve: Container[Device] = ()
+    ) -> dict[Device, Obstacle]:
+        """What keeps this request from claiming each device, or from reserving on it."""
         found: dict[Device, Obstacle] = dict.fromkeys(self.faults, "unusable")
-        unclaimed = []
+        rivals = {}
         for device in devices:
-            if self._reusable.covers(device):
+            if self.is_own(device):
                 continue
-            if self.is_claimed(device):
-                found[device] = "claimed"
+            if obstacle := self._holders_in_the_way(device, to_reserve=device in to_reserve):
+                found[device] = obstacle
             else:
-                unclaimed.append(device)
-        for wanted_marks in self.queue.ahead():
-            found.update({d: "queued" for d in unclaimed if self.names(d).rivals & wanted_marks})
-            if not (unclaimed := [device for device in unclaimed if device not in found]):
+                rivals[device] = self._names_for(device, to_reserve).rivals
+        for waiter in self.queue.ahead():
+            found.update({d: "queued" for d in rivals if rivals[d] & waiter.marks})
+            if not (rivals := {d: names for d, names in rivals.items() if d not in found}):
                 break
         return found
 
-    def take(self, devices: Iterable[Device]) -> Claim | Refusal:
-        """Lock all of these that the reusable claim does not cover, or else none of them."""
-        claim = Claim()
-        try:
-            for device in devices:
-                if self._reusable.covers(device):
-                    continue
-                if (lock := self._lock(device)) is None:
-                    claim.release()
-                    return Refusal(device, "unusable" if device in self.faults else "claimed")
-                claim.locks.append(lock)
-        except BaseException:
-            claim.release()
-            raise
-        return claim
-
-    def join(self, devices: Sequence[Device]) -> Claim | None:
-        """Keep outsiders off `devices` together with the ancestors, in case those end first.
-
-        None unless an ancestor's claim stands on every one of the devices.
-        """
-        if not all(map(self._leases_on, devices)):
-            return None
-        theirs = dict.fromkeys(lease for device in devices for lease in self._leases_on(device))
-        # The tokens are new, so that only this process's descendants count as inside this claim.
-        own = (Lease.new(lease.key, lease.depth) for lease in theirs)
-        claim = Claim(Lock(lease, [self.directory.mark(lease.marks)]) for lease in own)
-        if all(map(self._stands, theirs)):
-            return claim
-        claim.release()  # An ancestor let go before the marks were set.
-        return None
-
-    def wait_for(self, devices: Iterable[Device]) -> None:
-        """Join the queue for these devices, or stay in it."""
+    def marks_for(self, devices: Iterable[Device], to_reserve: Container[Device]) -> set[str]:
+        """What a ticket lists, to wait for these devices."""
         self._refresh()
-        self.queue.wait_for({mark for device in devices for mark in self.names(device).marks})
+        return {mark for device in devices for mark in self._names_for(device, to_reserve).marks}
+
+    def rivals_of(self, devices: Iterable[Device], to_reserve: Container[Device]) -> set[str]:
+        """The marks that an earlier waiter lists if it is in the way of these devices."""
+        return {mark for device in devices for mark in self._names_for(device, to_reserve).rivals}
 
     def check(self, devices: Iterable[Device]) -> None:
         """Raise unless these could be claimed and waited for. Nothing is claimed."""
-        self.wait_for([])
+        self.queue.wait_for(set(), "")
         for device in devices:
             for name in self.names(device).files:
                 self.directory.open(name).close()
+
+    # Taking
 
     def enter_gate(self) -> None:
         """Let jobs choose one at a time, so that two half-taken sets cannot both fail.
@@ -135,48 +147,105 @@ class Ledger:
             self._gate.close()
             self._gate = None
 
-    def _stands(self, lease: Lease) -> bool:
-        # Without marks there is no way to tell, and the lease is believed.
-        return sys.platform != "linux" or self.directory.is_marked(lease.token)
-
-    def _leases_on(self, device: Device) -> list[Lease]:
-        keys = enclosing_keys(device) if self._leases else ()
-        return [lease for lease in self._leases if lease.key in keys]
-
-    def _refresh(self) -> None:
-        """An ancestor's claim may have ended, and this process then competes with everybody."""
-        self.directory.refresh()
-        if not all(map(self._stands, self._leases)):
-            self._leases, self._names = list(filter(self._stands, self._leases)), {}
-
-    def _lock(self, device: Device) -> Lock | None:
+    def claim(self, device: Device) -> Lock | None:
         """None if another job has the device, or if its lock files are unusable."""
-        ancestors = self._leases_on(device)
+        ancestors = self.leases_on(device)
         try:
             lock = self._lock_names(self.names(device))
         except UnusableError as fault:
             self.faults[device] = fault
             return None
-        if lock is None or all(map(self._stands, ancestors)):
+        if lock is None or self.still_stand(ancestors):
             return lock
-        # An ancestor let go before the marks were set, so an outsider may have come in between.
         lock.release()
-        self._refresh()
-        return self._lock(device)
+        return self.claim(device)
+
+    def share(self, device: Device) -> Lock:
+        """Only be counted among the jobs on a device. That keeps nobody away from it."""
+        names = self.names(device)
+        return Lock(Lease.new(names.key, 0), [self._holder(set(), Book("share", names.name))])
+
+    def join(self, devices: Sequence[Device]) -> Claim | None:
+        """Keep outsiders off `devices` together with the ancestors, in case those end first.
+
+        None unless an ancestor's claim stands on every one of them, and each reservation too.
+        """
+        from devsel._claims.reserve import hold_with_ancestors
+
+        has_ended = any(lease.entry and lease not in self._leases for lease in self._inherited)
+        if has_ended or not all(map(self.leases_on, devices)):
+            return None
+        theirs = list(dict.fromkeys(lease for d in devices for lease in self.leases_on(d)))
+        claim = Claim()
+        for lease in theirs:
+            # A claim gets a new token, so that only this process's descendants count as inside it.
+            own = lease if lease.entry else Lease.new(lease.key, lease.depth)
+            claim.locks.append(Lock(own, [holder := self._holder(own.marks - {lease.token})]))
+            if not hold_with_ancestors(self, holder, [lease]):
+                claim.release()
+                return None
+        return claim
+
+    def still_stand(self, leases: Sequence[Lease]) -> bool:
+        """If an ancestor let go before this job's marks were set, an outsider may have come in."""
+        if all(map(self._stands, leases)):
+            return True
+        self._leases, self._names = list(filter(self._stands, self._leases)), {}
+        return False
+
+    def lock_files(self, files: Mapping[str, bool], opened: list[Descriptor]) -> bool:
+        """Lock each file, shared or not, and add it to `opened` even if that fails."""
+        return all(self._lock_file(name, shared, opened) for name, shared in files.items())
+
+    def _is_marked(self, name: str) -> bool:
+        return is_marked(self.directory.descriptor, name)
+
+    def _stands(self, lease: Lease) -> bool:
+        # Without marks there is no way to tell, and the lease is believed.
+        return sys.platform != "linux" or self._is_marked(lease.token)
+
+    def _refresh(self) -> None:
+        """An ancestor's claim may have ended, and this process then competes with everybody."""
+        self.directory.refresh()
+        self.still_stand(self._leases)
+
+    def _names_for(self, device: Device, to_reserve: Container[Device]) -> Names:
+        return self.names_to_reserve(device) if device in to_reserve else self.names(device)
+
+    def _holders_in_the_way(self, device: Device, *, to_reserve: bool) -> Obstacle | None:
+        names = self.names_to_reserve(device) if to_reserve else self.names(device)
+        # Reservers set a claim's marks too, so the book tells which of the two has set them.
+        is_reserved = not Book("reservation", names.name).is_empty(self.directory.descriptor)
+        if is_reserved and not to_reserve:
+            return "reserved"
+        rivals = names.rivals - names.marks if is_reserved else names.rivals
+        return "claimed" if any(map(self._is_marked, rivals)) else None
 
     def _lock_names(self, names: Names) -> Lock | None:
         lease = Lease.new(names.key, names.depth + 1)
         opened: list[Descriptor] = []
         lock = None
         try:
-            has_files = all(self._lock_file(*file, opened) for file in names.files.items())
-            # A nested claim that has outlived its parent holds none of these files, only marks.
-            if has_files and not any(map(self.directory.is_marked, names.rivals)):
-                lock = Lock(lease, [*opened, self.directory.mark(lease.marks)])
+            if self.lock_files(names.files, opened):
+                opened.append(self._holder(lease.marks, Book("claim", names.name)))
+                # A holder may have marks and no files, after a cleaner or if it is nested. Of two
+                # jobs that each mark first and look afterwards, at least one sees the other.
+                if not any(is_marked(opened[-1], name) for name in names.rivals):
+                    lock = Lock(lease, opened)
         finally:
             if lock is None:
                 Lock(lease, opened).release()
         return lock
+
+    def _holder(self, marks: set[str], book: Book | None = None) -> Descriptor:
+        holder = self.directory.new_holder()
+        try:
+            lock_marks(holder, marks)
+            if book:
+                book.add(holder, book.entries(holder))
+        except OSError:  # The system has no range locks. The file locks still exclude.
+            pass
+        return holder
 
     def _lock_file(self, name: str, shared: bool, opened: list[Descriptor]) -> bool:
         while True:

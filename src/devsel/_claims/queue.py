@@ -5,11 +5,15 @@ from __future__ import annotations
 import os
 import time
 
+from devsel._claims.claim import escape
 from devsel._claims.directory import UnusableError, is_named, try_lock
+from devsel._host import processes
+from devsel._text import is_number
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+    from typing import Final
 
     from devsel._claims.descriptor import Descriptor
     from devsel._claims.directory import Directory
@@ -18,6 +22,33 @@ if TYPE_CHECKING:
 _PREFIX = "wait-1-"  # 1 is the version of the format.
 _HEARTBEAT = 0.5  # Seconds between renewals of a ticket's time stamp.
 _SILENCE = 5  # Seconds without a renewal, after which a ticket does not count.
+_SELECTOR = "selector="  # It begins the one line of a ticket that is no mark.
+_LONGEST_SELECTOR = 1000  # Readers take in only the start of a ticket, and must get every mark.
+
+
+class Waiter:
+    """What another job's ticket says. What it does not say is None.
+
+    pid:     unknown for a job in another container.
+    seconds: how long it has waited.
+    marks:   the marks that it waits to set.
+    """
+
+    def __init__(self, name: str, lines: list[str]) -> None:
+        fields = name.removeprefix(_PREFIX).lstrip("0").split("-")
+        is_whole = len(fields) == 4 and all(map(is_number, fields[:3]))
+        is_near = is_whole and int(fields[1]) == processes.namespace()
+        self.pid: Final = int(fields[2]) if is_near else None
+        self.seconds: Final = time.time() - int(fields[0]) / 1e9 if is_whole else None
+        self.marks: Final = {line for line in lines if not line.startswith(_SELECTOR)}
+        self._escaped_selector = next(iter(set(lines) - self.marks), "").removeprefix(_SELECTOR)
+
+    @property
+    def selector(self) -> str | None:
+        """Release 0.1.0 does not write it."""
+        from urllib.parse import unquote
+
+        return unquote(self._escaped_selector) or None
 
 
 class Queue:
@@ -25,7 +56,6 @@ class Queue:
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self._namespace = _pid_namespace()
         self._name: str | None = None
         self._ticket: Descriptor | None = None
         self._wants: set[str] = set()
@@ -34,8 +64,9 @@ class Queue:
         self._listed_mtime: float | None = None  # The directory's, when those were listed.
         self.position = 0  # How many waiters were ahead, as of the last call of `ahead`.
 
-    def wait_for(self, wants: set[str]) -> None:
+    def wait_for(self, marks: set[str], selector: str) -> None:
         """Join the queue, or stay in it, with these marks on the ticket."""
+        wants = marks | {_SELECTOR + escape(selector[:_LONGEST_SELECTOR])}
         if self._ticket is None or wants != self._wants or not self._is_posted(self._ticket):
             self._issue(wants)
         elif time.monotonic() - self._renewed_at > _HEARTBEAT:
@@ -48,13 +79,13 @@ class Queue:
             self._ticket.close()
         self._name = self._ticket = None
 
-    def ahead(self) -> Iterator[set[str]]:
-        """The marks that each earlier waiter wants, nearest first. Tickets are read lazily."""
+    def ahead(self) -> Iterator[Waiter]:
+        """The earlier waiters, nearest first. Tickets are read lazily."""
         earlier = self._earlier()
         self.position = len(earlier)
         for name in earlier:
-            if wants := self._read(name):
-                yield wants
+            if waiter := self._read(name):
+                yield waiter
             else:
                 self.position -= 1
 
@@ -77,9 +108,8 @@ class Queue:
     def _issue(self, wants: set[str]) -> None:
         """Post a ticket. It is locked and filled under another name, since unlocked means dead."""
         unique = os.urandom(4).hex()
-        name = (
-            self._name or f"{_PREFIX}{time.time_ns():020}-{self._namespace}-{os.getpid()}-{unique}"
-        )
+        who = f"{processes.namespace()}-{os.getpid()}"
+        name = self._name or f"{_PREFIX}{time.time_ns():020}-{who}-{unique}"
         directory, ticket = self._directory.descriptor.number, None
         try:
             ticket = self._directory.create(f"new-{unique}", os.O_WRONLY)
@@ -103,8 +133,8 @@ class Queue:
             time.monotonic(),
         )
 
-    def _read(self, name: str) -> set[str] | None:
-        """The marks on a ticket, or None if its waiter is dead, stopped or silent."""
+    def _read(self, name: str) -> Waiter | None:
+        """None if the ticket's waiter is dead, stopped or silent."""
         try:
             ticket = self._directory.open(name, create=False)
         except UnusableError:
@@ -115,30 +145,16 @@ class Queue:
                     return self._read(name)
                 self._remove(name)
                 return None
-            is_silent = time.time() - os.fstat(ticket.number).st_mtime > _SILENCE
-            if is_silent or self._is_stopped(name):
+            if time.time() - os.fstat(ticket.number).st_mtime > _SILENCE:
                 return None
-            return set(os.fsdecode(os.read(ticket.number, 1 << 16)).split())
+            waiter = Waiter(name, os.fsdecode(os.read(ticket.number, 1 << 16)).split())
+            # A stopped waiter in another container cannot be seen, and counts until it is silent.
+            return None if waiter.pid and processes.is_stopped(waiter.pid) else waiter
         finally:
             ticket.close()
-
-    def _is_stopped(self, name: str) -> bool:
-        """A stopped waiter in another container cannot be seen, and counts until it is silent."""
-        from devsel._host import processes
-
-        fields = name.split("-")
-        is_in_this_namespace = len(fields) == 6 and fields[3] == self._namespace
-        return is_in_this_namespace and processes.is_stopped(fields[4])
 
     def _remove(self, name: str) -> None:
         try:
             os.unlink(name, dir_fd=self._directory.descriptor.number)
         except OSError:  # It is gone, or is another user's.
             pass
-
-
-def _pid_namespace() -> str:
-    try:
-        return str(os.stat("/proc/self/ns/pid").st_ino)
-    except OSError:
-        return "0"

@@ -66,12 +66,22 @@ def _perform(arguments: Arguments, command: list[str]) -> int:
         case "run":
             from devsel._cli.run import run
 
-            return run(arguments.selector, command, arguments.settings())
+            return run(arguments.selector, command, arguments.settings(), claim=arguments.claim)
         case "each":
             from devsel._cli.each import each
 
             settings = arguments.settings()
-            return each(arguments.selector, command, settings, keep_going=arguments.keep_going)
+            return each(
+                arguments.selector,
+                command,
+                settings,
+                claim=arguments.claim,
+                keep_going=arguments.keep_going,
+            )
+        case "queue":
+            from devsel._cli.queue import queue
+
+            return queue(as_json=arguments.as_json)
         case "explain":
             from devsel._cli.explain import explain
 

@@ -19,6 +19,8 @@ examples:
   devsel                                     list the devices, and what to call them
   devsel run cuda:1 -- python train.py       run on one card
   devsel run gpu:free --wait -- ./job        wait for an idle card, and claim it
+  devsel run gpu:reserve=6G --wait -- ./job  share a card, with 6 GiB for this job
+  devsel queue                               see who holds what, and who waits
   devsel run cuda:4-7,rank -- torchrun ...   give each rank its own card
   devsel each gpu -- dask worker ADDRESS     one copy per device
   devsel explain 'cuda:mem=20G,best'         see what a selector would do
@@ -29,7 +31,7 @@ selectors:
   backend[:item,...]; join with ';' for both, or with '|' for the first that works
   backend   cuda  rocm  xpu  opencl  mps  cpu  gpu  auto
   item      1  0-3  2.1  GPU-8f3a  0000:65:00.0  all  name=4090  mem=20G
-            free  best  rank  count=2
+            free  best  rank  reserve=6G  reserve=25%  count=2
 
 exit status:
   2 bad selector or usage, 69 no such device, 75 nothing free,
@@ -40,19 +42,25 @@ exit status:
 class Arguments:
     """What the command line says. Options that a command lacks keep the defaults below."""
 
-    name: Literal["list", "run", "each", "explain", "env", "doctor", "completion"]
+    name: Literal["list", "run", "each", "queue", "explain", "env", "doctor", "completion"]
     selector: str  # For `list` it may be None.
     wait: str | None = None
     layer: Layer | None = None
     guard: Guard | None = None
+    cap: bool | None = None
     bind_cpus: bool | None = None
     python: str | None = None
-    keep_going = everything = watch = as_json = False
+    claim = keep_going = everything = watch = as_json = False
     shell: str
 
     def settings(self) -> Settings:
         return Settings(
-            os.environ, wait=self.wait, layer=self.layer, guard=self.guard, bind_cpus=self.bind_cpus
+            os.environ,
+            wait=self.wait,
+            layer=self.layer,
+            guard=self.guard,
+            cap=self.cap,
+            bind_cpus=self.bind_cpus,
         )
 
 
@@ -134,6 +142,8 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     _add_launch_options(each)
     each.add_argument("--keep-going", action="store_true", help="let the rest go on if one fails")
 
+    _add_json(add("queue", "show who holds what, and who waits", "devsel queue --json"))
+
     explain = add("explain", "show what a selector would do", "devsel explain cuda:free,count=2")
     _add_selector(explain)
     _add_layer(explain)
@@ -169,11 +179,22 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="wait for a pick; for ever if SECONDS is left out",
     )
+    parser.add_argument(
+        "--claim", action="store_true", help="claim named devices too, whatever runs on them"
+    )
+    parser.add_argument(
+        "--no-cap",
+        action="store_false",
+        dest="cap",
+        default=None,
+        help="do not hold torch, JAX and CuPy to what reserve= asks for",
+    )
     _add_layer(parser)
     parser.add_argument(
         "--guard",
         choices=list(GUARDS),
-        help="if the command writes its own mask (default: keep after a free pick, else warn)",
+        help="if the command writes its own mask (default: keep after free, reserve= or "
+        "--claim, else warn)",
     )
     parser.add_argument(
         "--bind-cpus", action="store_true", default=None, help="run on the CPUs near the device"
@@ -205,5 +226,6 @@ def _add_json(parser: Any) -> None:
 def _complete_selector(**_: object) -> list[str]:
     devices = devsel.devices()
     backends = dict.fromkeys(["gpu", *(d.backend for d in devices if d.backend != "cpu")])
-    picks = [f"{backend}{pick}" for backend in backends for pick in ("", ":free", ":best", ":rank")]
+    endings = ("", ":free", ":best", ":rank", ":reserve=")
+    picks = [f"{backend}{ending}" for backend in backends for ending in endings]
     return [*map(str, devices), *picks, "auto"]

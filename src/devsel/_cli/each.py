@@ -80,9 +80,11 @@ class _Copy:
             pass
 
 
-def each(selector: str, command: list[str], settings: Settings, *, keep_going: bool) -> int:
+def each(
+    selector: str, command: list[str], settings: Settings, *, claim: bool, keep_going: bool
+) -> int:
     report.warn(wrong_order("each", selector, command))
-    assignment = Assignment(selector, settings)
+    assignment = Assignment(selector, settings, claims_alone=claim)
     copies: list[_Copy] = []
     ended: queue.SimpleQueue[_Copy] = queue.SimpleQueue()
     received = _forward_signals(copies)

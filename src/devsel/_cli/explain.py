@@ -14,7 +14,7 @@ from devsel._process.apply import context_for_others
 from devsel._resolver import resolve
 from devsel._resolver.advice import in_words
 from devsel._resolver.request import Request
-from devsel._text import listed, printable
+from devsel._text import listed, printable, size
 
 if TYPE_CHECKING:
     from devsel._device import Device
@@ -29,6 +29,9 @@ def explain(selector: str, settings: Settings) -> int:
     out.print(Text(printable(f"{outcome.selector} selects {listed(plan.devices)}"), "bold"))
     for failure in outcome.passed_over:
         out.print(printable(f"passed over {in_words(failure)}"))
+    if outcome.met.reserved:
+        sizes = (f"{size(octets)} on {device}" for device, octets in outcome.met.reserved.items())
+        out.print(f"It would reserve {listed(sizes)}.")
     if outcome.rank:
         out.print(f"This is {outcome.rank}, which computes on {plan.devices[plan.position]}.")
     verdicts = _verdicts(outcome, context.inventory.everything())

@@ -24,9 +24,10 @@ if TYPE_CHECKING:
 _GUARD_FOLDER = os.path.join(os.path.dirname(_process.__file__), "pythonpath")
 
 
-def run(selector: str, command: list[str], settings: Settings) -> int:
+def run(selector: str, command: list[str], settings: Settings, *, claim: bool = False) -> int:
     report.warn(wrong_order("run", selector, command))
-    with resolve(Request(selector, "launch", settings), context_for_others()) as outcome:
+    request = Request(selector, "launch", settings, claims_alone=claim)
+    with resolve(request, context_for_others()) as outcome:
         report.warn(outcome.warnings)
         report.log_selection(outcome.selector, outcome.plan, outcome.rank, settings)
         if binding := report.binding_for(outcome.plan, settings):
@@ -40,10 +41,11 @@ def run(selector: str, command: list[str], settings: Settings) -> int:
 
 
 def environment_for(plan: Plan) -> dict[str, str]:
-    """Under `keep`, PYTHONPATH starts the guard even in a Python that has no devsel."""
+    """PYTHONPATH starts the guard under `keep`, and the cap, even in a Python without devsel."""
     env = with_changes(os.environ, plan.variables_to_write())
     path = env.get("PYTHONPATH")
-    if plan.guard == "keep" and _GUARD_FOLDER not in (path or "").split(os.pathsep):
+    is_needed = plan.guard == "keep" or plan.cap
+    if is_needed and _GUARD_FOLDER not in (path or "").split(os.pathsep):
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (_GUARD_FOLDER, path)))
     return env
 

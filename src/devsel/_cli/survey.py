@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from devsel._claims import open_ledger
 from devsel._device import Device, Load, by_backend, shown
-from devsel._errors import DevselError, NoDeviceError
+from devsel._errors import BusyError, DevselError, NoDeviceError
 from devsel._host import processes, with_changes
 from devsel._host.settings import Settings
 from devsel._process.apply import context_for_others
@@ -17,6 +17,8 @@ from devsel._resolver.request import Request
 from devsel.backends import _registry
 
 if TYPE_CHECKING:
+    from devsel._claims.holders import Holder
+    from devsel._claims.queue import Waiter
     from devsel._resolver.request import Context
 
 
@@ -25,8 +27,32 @@ class Row:
     device: Device
     load: Load = field(default_factory=Load)
     claimed: bool = False
-    holders: list[int] = field(default_factory=list)
+    holders: list[Holder] = field(default_factory=list)
+    entitled: list[int] = field(default_factory=list)  # The pids of the claim or the reservations.
     hidden_by: list[str] = field(default_factory=list)
+
+    @property
+    def reserved(self) -> int:
+        return sum(holder.size or 0 for holder in self.holders)
+
+    def memory_by_holder(self) -> dict[int, int] | None:
+        """The bytes of each holder and its descendants. None if the driver's pids do not tell."""
+        running = self.load.processes
+        if running is None or not processes.is_in_first_namespace():
+            return None
+        memory = {process.pid: process.memory or 0 for process in running}
+        return processes.add_up_under(filter(None, (h.pid for h in self.holders)), memory)
+
+    def others(self) -> list[int]:
+        """The processes on the device that belong to no claim or reservation."""
+        running = [process.pid for process in self.load.processes or ()]
+        return [pid for pid in running if set(self.entitled).isdisjoint(processes.lineage(pid))]
+
+    def has_a_known_claimer(self) -> bool:
+        """Whether a process that is among the `others` surely runs on another job's claim."""
+        claims = (h for h in self.holders if h.tenure == "claim" and h.is_on_this_device)
+        is_alive = (holder.pid and processes.user(holder.pid) for holder in claims)
+        return any(is_alive) and processes.is_in_first_namespace()
 
     def as_json(self) -> dict[str, Any]:
         device, running = self.device, self.load.processes
@@ -47,7 +73,8 @@ class Row:
             "utilization": self.load.utilization,
             "processes": None if running is None else users,
             "claimed": self.claimed,
-            "claimed_by": [_person(pid) for pid in self.holders],
+            "claimed_by": [_person(pid) for pid in self.entitled],
+            "reserved_memory": self.reserved,
             "hidden_by": self.hidden_by,
         }
 
@@ -58,14 +85,17 @@ class Survey:
     problems: list[str]
     masks: list[str]  # The inherited variables that the numbers count inside.
     warnings: list[str]  # About those of them that do not say what was meant.
+    waiters: list[Waiter]  # In their order.
 
 
-def survey(selector: str | None, *, everything: bool) -> Survey:
+def survey(selector: str | None, *, everything: bool, with_tiles: bool = False) -> Survey:
     context = context_for_others()
     inventory, settings = context.inventory, Settings(context.current_env)
     if selector is None:
         names = [*inventory.accelerators, "cpu"]
-        rows = [Row(d) for d in inventory.everything() if d.placement.state != "nested"]
+        rows = [
+            Row(d) for d in inventory.everything() if with_tiles or d.placement.state != "nested"
+        ]
     else:
         request = Request(selector, "look", settings)
         names = inventory.backends_meant_by(request.selector(context.current_env).terms)
@@ -74,17 +104,19 @@ def survey(selector: str | None, *, everything: bool) -> Survey:
         rows += [row for name in names for row in _hidden(name, inventory)]
         rows.sort(key=lambda row: row.device.backend == "cpu")
     problems = inventory.faults(names) + _measure(rows, inventory)
-    _find_claims(rows, inventory)
+    waiters = _find_claims(rows, inventory)
     working = map(_registry.get, filter(inventory.is_working, names))
     masks = [mask for backend in working for mask in backend.masks_in(inventory.env)]
     masks = [] if everything else list(dict.fromkeys(masks))
-    return Survey(rows, problems, masks, inventory.mask_warnings())
+    return Survey(rows, problems, masks, inventory.mask_warnings(), waiters)
 
 
 def _matching(request: Request, names: list[str], context: Context) -> list[Row]:
-    """A missing `cuda:9` is an error. A whole backend, or a broken one, may be an empty list."""
+    """A missing `cuda:9` is an error. A pick, a whole backend or a broken one may give none."""
     try:
         return [Row(device) for device in find_devices(request, context)]
+    except BusyError:
+        return []
     except NoDeviceError:
         terms = request.selector(context.current_env).terms
         are_whole_backends = all(str(term) == term.backend for term in terms)
@@ -126,18 +158,21 @@ def _measure(rows: list[Row], inventory: Inventory) -> list[str]:
     return problems
 
 
-def _find_claims(rows: list[Row], inventory: Inventory) -> None:
+def _find_claims(rows: list[Row], inventory: Inventory) -> list[Waiter]:
+    """Fill in each row's holders, and give the waiters."""
     try:
         ledger = open_ledger(inventory.env, create=False)
     except DevselError:  # Then there are no claims to see.
-        return
-    from devsel._claims.holders import holders
+        return []
+    from devsel._claims.holders import holders, pids_with_a_right
 
     with ledger:
         found = holders(ledger, [row.device for row in rows])
         for row in rows:
             row.holders = found[row.device]
-            row.claimed = bool(row.holders) or ledger.is_claimed(row.device)
+            row.entitled = pids_with_a_right(row.holders)
+            row.claimed = bool(row.entitled) or ledger.is_claimed(row.device)
+        return list(ledger.queue.ahead())[::-1]
 
 
 def _person(pid: int) -> dict[str, Any]:

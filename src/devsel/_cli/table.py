@@ -11,13 +11,14 @@ from rich.text import Text
 
 from devsel._host import processes
 from devsel._selector.pick import IDLE_PERCENT
-from devsel._text import printable
+from devsel._text import counted, listed, printable, size
 
 if TYPE_CHECKING:
     from devsel._cli.survey import Row, Survey
 
 _PIPE_WIDTH = 400  # So that a reader such as grep gets each device whole, on one line.
 _ROOMY = 110  # From this many columns on, names and addresses are given in full.
+_MOST_NAMED = 4  # holders of one device
 _UNKNOWN = Text("-", "dim")
 
 
@@ -64,6 +65,9 @@ def draw(survey: Survey, out: Console) -> RenderableType:
     notes = [Text(f"problem: {printable(problem)}", "red") for problem in survey.problems]
     if masks and not roomy:
         notes += _hidden_notes(survey, masks)
+    if survey.waiters:
+        waiting = f"Waiting: {counted(len(survey.waiters), 'job')}; see `devsel queue`."
+        notes.append(Text(waiting, "yellow"))
     if survey.masks and out.is_terminal:
         notes.append(Text(f"Numbers count inside {', '.join(survey.masks)}; see --all.", "dim"))
     return Group(table if survey.rows else Text("No devices."), *notes)
@@ -120,15 +124,16 @@ def _bar(row: Row, width: int, out: Console) -> Text:
 
 def _users(row: Row, roomy: bool) -> Text:
     def name(pid: int) -> str:
-        return processes.describe(pid) if roomy else printable(processes.user(pid) or f"pid {pid}")
+        return processes.describe(pid, with_pid=roomy)
 
-    running = [
-        process.pid for process in row.load.processes or () if process.pid not in row.holders
-    ]
-    parts = [Text(word) for word in dict.fromkeys(map(name, running))]
+    parts = []
     if row.claimed:
-        holders = ", ".join(dict.fromkeys(map(name, row.holders)))
-        parts.insert(0, Text(f"claimed: {holders}" if holders else "claimed", "yellow"))
+        right = f"{size(row.reserved)} reserved" if row.reserved else "claimed"
+        holders = listed(dict.fromkeys(map(name, row.entitled)), _MOST_NAMED)
+        parts.append(Text(f"{right}: {holders}" if holders else right, "yellow"))
+    for other in dict.fromkeys(map(name, row.others())):
+        is_intruder = row.has_a_known_claimer()
+        parts.append(Text(f"{other} on another's claim", "red") if is_intruder else Text(other))
     if row.hidden_by and roomy:
         parts.append(Text(f"hidden by {', '.join(row.hidden_by)}"))
     return Text(", ").join(parts)

@@ -24,6 +24,7 @@ RECORD = "_DEVSEL_RECORD"  # The plan in force.
 LEASES = "_DEVSEL_LEASES"  # The claims of this process and its ancestors.
 CALLS = "_DEVSEL_CALLS"  # Where this process and its ancestors called use().
 RESPAWN = "_DEVSEL_RESPAWN"  # What a process hands to itself across a restart.
+CAP = "_DEVSEL_CAP"  # The limits that hold a job to its reservation. `_devsel_cap` has the format.
 GUARD = ORDERS  # The selection to guard. `_devsel_guard` packs and unpacks this one.
 
 _FORMAT, _MARSHAL_VERSION = "1", 4

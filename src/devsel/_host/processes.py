@@ -8,7 +8,13 @@ import sys
 from devsel import _host
 from devsel._text import printable
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Mapping
+
 _FORKED_WITHOUT_EXEC = 0x40  # The kernel's PF_FORKNOEXEC.
+_FIRST_NAMESPACE = 0xEFFFFFFC  # The kernel's PROC_PID_INIT_INO.
+_OPTIONS_WITH_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")  # Python's.
 
 
 def user(pid: int) -> str | None:
@@ -30,13 +36,75 @@ def command(pid: int) -> str | None:
     return _host.read(f"/proc/{pid}/comm") or None
 
 
-def describe(pid: int) -> str:
+def arguments(pid: int) -> list[str]:
+    """The command line. A program that has set its own title may have made it one word."""
+    line = os.fsdecode(_host.read_bytes(f"/proc/{pid}/cmdline")).rstrip("\0")
+    return line.split("\0") if line else []
+
+
+def job_in(words: list[str]) -> list[str]:
+    """The command line, or if that is devsel's own, the command that it is to run."""
+    is_wrapped = script_in(words) == "devsel" and "--" in words[:-1]
+    return words[words.index("--") + 1 :] if is_wrapped else words
+
+
+def script_in(words: list[str]) -> str | None:
+    """The script or module that a command line has Python run, if it does."""
+    if not words or not os.path.basename(words[0]).startswith(("python", "pypy")):
+        return None
+    rest = iter(words[1:])
+    for word in rest:
+        if word in _OPTIONS_WITH_A_VALUE:
+            next(rest, None)
+        elif not word.startswith("-"):
+            return os.path.basename(word)
+        elif (option := word.lstrip("-bBdEiIOPqsSuvx")).startswith("m"):  # As in -um NAME.
+            return option[1:] or next(rest, None)
+        elif option.startswith("c") or word == "-":
+            return None
+    return None
+
+
+def describe(pid: int, *, with_pid: bool = True) -> str:
     if (owner := user(pid)) is None:
         return f"pid {pid}"
-    return printable(f"{owner} ({command(pid)}, pid {pid})")
+    job = job_in(words := arguments(pid))
+    program = script_in(job) or (command(pid) if job is words else os.path.basename(job[0]))
+    return printable(f"{owner} ({program}, pid {pid})" if with_pid else f"{owner} ({program})")
 
 
-def is_stopped(pid: int | str) -> bool:
+def lineage(pid: int) -> Iterator[int]:
+    """The process itself, and then its ancestors from its parent up."""
+    while pid:
+        yield pid
+        fields = _status(pid)
+        pid = int(fields[1]) if fields else 0
+
+
+def add_up_under(ancestors: Iterable[int], figures: Mapping[int, int]) -> dict[int, int]:
+    """Add each process's figure to the nearest of `ancestors` in its lineage, if there is one."""
+    among = set(ancestors)
+    totals: dict[int, int] = {}
+    for pid, figure in figures.items() if among else ():
+        if nearest := next((each for each in lineage(pid) if each in among), None):
+            totals[nearest] = totals.get(nearest, 0) + figure
+    return totals
+
+
+def namespace() -> int:
+    """A number for this process's PID namespace, or 0 if that is unknown."""
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return 0
+
+
+def is_in_first_namespace() -> bool:
+    """Whether this process numbers others as the host does, and so as the drivers do."""
+    return namespace() == _FIRST_NAMESPACE
+
+
+def is_stopped(pid: int) -> bool:
     return _status(pid)[:1] in (["T"], ["t"])
 
 

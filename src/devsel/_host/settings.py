@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     Layer: TypeAlias = Literal["runtime", "driver"]
     Guard: TypeAlias = Literal["keep", "warn", "off"]
     Option: TypeAlias = Literal[
-        "wait", "layer", "guard", "bind_cpus", "respawn", "verbose", "probe_timeout"
+        "wait", "layer", "guard", "cap", "bind_cpus", "respawn", "verbose", "probe_timeout"
     ]
 
 OPTIONS: tuple[Option, ...] = (
     "wait",
     "layer",
     "guard",
+    "cap",
     "bind_cpus",
     "respawn",
     "verbose",
@@ -41,12 +42,14 @@ class Settings:
         wait: float | str | None = None,
         layer: Layer | None = None,
         guard: Guard | None = None,
+        cap: bool | None = None,
         bind_cpus: bool | None = None,
         respawn: bool | None = None,
     ) -> None:
         self.wait: Final = _wait(*_look_up("wait", wait, env))
         self.layer: Final = _layer(*_look_up("layer", layer, env))
         self.guard: Final = _guard(*_look_up("guard", guard, env))  # None: the selector decides.
+        self.cap: Final = _switch(*_look_up("cap", cap, env)) is not False
         self.bind_cpus: Final = bool(_switch(*_look_up("bind_cpus", bind_cpus, env)))
         self.respawn: Final = _switch(*_look_up("respawn", respawn, env))  # None: if it is safe.
         self.verbose: Final = bool(_switch(*_look_up("verbose", None, env)))

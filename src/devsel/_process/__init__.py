@@ -50,6 +50,10 @@ def on_import() -> None:
         import _devsel_guard
 
         _devsel_guard.start(judge)
+    if "_DEVSEL_CAP" in os.environ:
+        import _devsel_cap
+
+        _devsel_cap.start()
     if "_DEVSEL_RESPAWN" in os.environ:
         from devsel._process.restart import resume
 

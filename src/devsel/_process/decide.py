@@ -57,10 +57,10 @@ def decide(
     return Apply(request.restated(in_force))
 
 
-def repeats_an_unclaimed_free(state: State, in_force: Plan, request: Request) -> bool:
-    """Whether the request repeats a `free` while this process holds no claim at all."""
+def repeats_an_unclaimed_pick(state: State, in_force: Plan, request: Request) -> bool:
+    """Whether the request repeats a `free` or `reserve=` while this process holds nothing."""
     return (
-        request.picks_free
+        request.excludes
         and in_force.owner.request_key == request.key
         and in_force.owner.has_pick
         and any(device.backend != "cpu" for device in in_force.devices)
@@ -75,4 +75,4 @@ def _must_resolve_again(state: State, in_force: Plan, request: Request, rank: Ra
         return True
     if request.source and request.source.leases:
         return request.source.leases != in_force.leases
-    return repeats_an_unclaimed_free(state, in_force, request)
+    return repeats_an_unclaimed_pick(state, in_force, request)

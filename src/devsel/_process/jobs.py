@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _devsel_guard
 from devsel._device import shown
+from devsel._frameworks import cap
 from devsel._host import notes, with_changes
 from devsel._plan import last_plan
 from devsel._process import report
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from devsel._host import Changes, Environment
     from devsel._plan import Plan
 
-_NOTES = (notes.RECORD, notes.LEASES, notes.CALLS, notes.GUARD)
+_NOTES = (notes.RECORD, notes.LEASES, notes.CALLS, notes.GUARD, notes.CAP)
 
 
 def leave_submitters_selection() -> None:
@@ -31,7 +32,7 @@ def leave_submitters_selection() -> None:
     plan, job = last_plan(env, on_any_machine=True), _devsel_guard.job_of(env)
     if plan is None or plan.origin is None or plan.origin.job == job:
         return
-    variables = plan.taken_back_from(env) | dict.fromkeys(_NOTES)
+    variables = plan.taken_back_from(env) | cap.taken_back_from(env) | dict.fromkeys(_NOTES)
     # Slurm may have written the very same mask. The submitter's earlier one would be wrong then.
     variables |= dict.fromkeys(SLURM_MASKS.intersection(variables))
     variables |= missing_masks(with_changes(env, variables))

@@ -8,6 +8,7 @@ import sys
 
 import _devsel_guard
 from devsel import _host, _process
+from devsel._host import notes
 from devsel._plan import recorded_plan
 from devsel._text import is_blank
 from devsel.backends import _runtimes
@@ -150,7 +151,7 @@ def commit(
     binding: Binding | None = None,
     in_time_for: Sequence[str] = (),
 ) -> None:
-    """Put `state` in force, write `variables`, and bind the CPUs.
+    """Put `state` in force, write `variables`, bind the CPUs, and cap the frameworks.
 
     `in_time_for` names the backends whose runtimes are known to agree with the new variables.
 
@@ -165,6 +166,10 @@ def commit(
             replaced.release()
     if binding:
         binding.apply()
+    if variables.get(notes.CAP) or "_devsel_cap" in sys.modules:
+        import _devsel_cap
+
+        _devsel_cap.start()
 
 
 def one_selection_at_a_time() -> AbstractContextManager[object]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from devsel._errors import DevselError
 from devsel._process.apply import apply, apply_variable, context_of
 from devsel._process.calls import Call
-from devsel._process.decide import Apply, Keep, decide, repeats_an_unclaimed_free
+from devsel._process.decide import Apply, Keep, decide, repeats_an_unclaimed_pick
 from devsel._process.keep import current, keep
 from devsel._process.state import one_selection_at_a_time, snapshot
 from devsel._resolver.request import Request
@@ -60,11 +60,11 @@ def _read_request(
 def _join_parents_claim(
     state: State, plan: Plan | None, request: Request, context: Context
 ) -> Claim | None:
-    """A child that repeats its parent's `free` shares the claim, in case the parent ends first.
+    """A child that repeats its parent's `free` or `reserve=` shares it, in case the parent ends.
 
     There is none to share if the parent only looked, or has let go. `decide` then picks again.
     """
-    if plan is None or not repeats_an_unclaimed_free(state, plan, request):
+    if plan is None or not repeats_an_unclaimed_pick(state, plan, request):
         return None
     from devsel._claims import open_ledger
 

@@ -8,6 +8,7 @@ none of this process's state. The steps are these, in order:
     inventory   each term of a choice                 ->  its candidates
     (here)      an attempt at each choice in turn     ->  Met, Busy or Unmet
       acquire     (if the load matters: measure, pick and lock)
+      reserving   (for `reserve=`: the room on each device)
       waiting     (if no choice is Met and one is Busy: wait, and attempt again)
     variables   the devices, or this rank's share     ->  a plan
       split       (under a launcher: the selector for its ranks)
@@ -26,7 +27,7 @@ from devsel.backends import _registry
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
+    from collections.abc import Callable, Iterator, Mapping, Sequence
     from typing import Final, TypeAlias
 
     from devsel._claims.claim import Claim
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from devsel._plan import Plan
     from devsel._resolver.request import Context, Request
     from devsel._selector.match import Match, Verdict
+    from devsel._selector.pick import Room
     from devsel._selector.terms import Choice, Selector
 
     Take: TypeAlias = "Callable[[list[Match]], Met | Busy]"
@@ -42,18 +44,26 @@ if TYPE_CHECKING:
 
 
 class Met:
-    """Every term has its devices. Whoever gets this owns `claim`."""
+    """Every term has its devices. Whoever gets this owns `claim`.
+
+    reserved: the bytes that a `reserve=` term has come to, for each job on each of its devices.
+    """
 
     def __init__(
-        self, verdicts: list[Verdict], claim: Claim | None = None, warnings: Sequence[str] = ()
+        self,
+        verdicts: list[Verdict],
+        claim: Claim | None = None,
+        warnings: Sequence[str] = (),
+        reserved: Mapping[Device, int] | None = None,
     ) -> None:
         self.verdicts: Final = verdicts
         self.claim: Final = claim
         self.warnings: Final = warnings
+        self.reserved: Final = reserved or {}
 
     def devices(self, rank: Rank | None) -> list[Device]:
         """The devices for a process that is `rank`, in the order in which they were written."""
-        return [device for verdict in self.verdicts for device in _share(verdict, rank)]
+        return [device for verdict in self.verdicts for device in share_of(verdict, rank)]
 
     def reasons(self, rank: Rank | None) -> dict[Device, str]:
         """Why each device of the terms' backends was taken, or passed over."""
@@ -62,18 +72,20 @@ class Met:
             reasons = verdict.match.reasons | reasons | verdict.reasons
             if rank and verdict.match.term.pick == "rank":
                 reasons |= dict.fromkeys(verdict.taken, "another rank's share")
-                reasons |= dict.fromkeys(_share(verdict, rank), f"the share of {rank}")
+                reasons |= dict.fromkeys(share_of(verdict, rank), f"the share of {rank}")
         return reasons
 
 
 class Busy:
     """The devices exist, but too few are free now. It holds all that a waiter needs to know.
 
-    free_terms: the matches of the choice's `free` terms, for which a waiter queues.
-    wanted:     the devices to queue for.
-    reasons:    what each candidate was found to be, in words.
-    obstacles:  the devices that a claim or an earlier waiter keeps.
-    users:      the other processes that run on each candidate.
+    awaited:   the matches of the terms for which a waiter queues.
+    wanted:    the devices to queue for.
+    own:       the devices that this job's own claim or reservation keeps from it.
+    reasons:   what each candidate was found to be, in words.
+    obstacles: the devices that a claim or an earlier waiter keeps.
+    rooms:     the room on each candidate of a `reserve=` term.
+    users:     the other processes that run on each candidate.
     """
 
     why: Final = "too few devices are free"
@@ -81,17 +93,25 @@ class Busy:
     def __init__(
         self,
         *,
-        free_terms: list[Match],
+        awaited: list[Match],
         wanted: list[Device],
+        own: set[Device],
         reasons: dict[Device, str],
         obstacles: dict[Device, Obstacle],
+        rooms: dict[Device, Room],
         users: dict[Device, list[int]],
     ) -> None:
-        self.free_terms: Final = free_terms
+        self.awaited: Final = awaited
         self.wanted: Final = wanted
+        self.own: Final = own
         self.reasons: Final = reasons
         self.obstacles: Final = obstacles
+        self.rooms: Final = rooms
         self.users: Final = users
+
+    @property
+    def candidates(self) -> list[Device]:
+        return [device for match in self.awaited for device in match.candidates]
 
 
 class Unmet:
@@ -176,7 +196,7 @@ def find_devices(request: Request, context: Context) -> list[Device]:
 def _meet(selector: Selector, request: Request, context: Context) -> tuple[Met, list[Failure]]:
     """The first choice that can be met, and those before it. Raise if there is none."""
     explicit = selector.without_auto(is_rank=context.rank is not None)
-    if request.purpose == "claim" or any(term.needs_load for term in explicit.terms):
+    if any(term.needs_load or request.locks(term) for term in explicit.terms):
         met, failures = _pick_and_wait(selector, explicit, request, context)
     else:
         met, failures = _attempt_each(explicit, _take_by_name, request, context)
@@ -249,7 +269,8 @@ def _check_one_process_can_have(met: Met, rank: Rank | None, context: Context) -
         raise
 
 
-def _share(verdict: Verdict, rank: Rank | None) -> list[Device]:
+def share_of(verdict: Verdict, rank: Rank | None) -> list[Device]:
+    """The devices of `verdict` that a process gets which is `rank`."""
     term = verdict.match.term
     if rank and term.pick == "rank":
         return rank.share(verdict.taken, term.exact_count)
@@ -259,14 +280,17 @@ def _share(verdict: Verdict, rank: Rank | None) -> list[Device]:
 def _with_earlier_claim(met: Met, request: Request, context: Context) -> Met:
     """A use() ends the claim of the use() before it, so it takes over the locks that it needs.
 
-    Without hiding, those are all of them, since the earlier devices may still be in use.
+    Without hiding, those are all of them, since the earlier devices may still be in use. Either
+    way, a new lock on a device takes the place of the earlier one.
     """
     if request.purpose != "use" or context.claim_of_use is None:
         return met
+    new = met.claim.locks if met.claim else []
     devices = met.devices(context.rank_for(request.source))
-    claim = context.claim_of_use.copy(devices if request.hide else None)
-    claim.locks += met.claim.locks if met.claim else []
-    return Met(met.verdicts, claim, met.warnings)
+    relocked = [device for device in devices if any(lock.covers(device) for lock in new)]
+    claim = context.claim_of_use.copy(devices if request.hide else None, but_not=relocked)
+    claim.locks += new
+    return Met(met.verdicts, claim, met.warnings, met.reserved)
 
 
 def _warnings(

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import os
+import sys
+import time
 
-from devsel._claims import Refusal, open_ledger
+from devsel._claims import open_ledger
+from devsel._claims.claim import Claim
 from devsel._device import by_backend
 from devsel._errors import DevselError, NoDeviceError
-from devsel._resolver import Busy, Met
+from devsel._resolver import Busy, Met, share_of
+from devsel._selector.match import Match
 from devsel._selector.pick import Facts, could_be_met, is_worth_waiting_for, pick
+from devsel._selector.terms import Term
 from devsel._text import counted, listed
 from devsel.backends import _registry
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from devsel._claims.claim import Lock
     from devsel._claims.ledger import Ledger
-    from devsel._device import Device, Obstacle
+    from devsel._device import Device
     from devsel._resolver.request import Context, Request
-    from devsel._selector.match import Match, Verdict
+    from devsel._resolver.reserving import Reserving
+    from devsel._selector.match import Verdict
+
+# Jobs that race may all withdraw, so a device counts as claimed only after this many refusals.
+_MOST_REFUSALS = 4
 
 
 class Picker:
@@ -27,7 +39,8 @@ class Picker:
         self.ledger: Ledger | None = None
         self._request = request
         self._context = context
-        self._facts = Facts(os.getpid())
+        self._facts = Facts(os.getpid(), may_share=not request.claims_alone)
+        self._reserving: Reserving | None = None
         self._warnings: list[str] = []
 
     def __enter__(self) -> Picker:
@@ -40,28 +53,26 @@ class Picker:
     def take(self, matches: list[Match]) -> Met | Busy:
         """Pick and lock in one step, all or nothing."""
         self._measure(matches)
-        to_claim = [
-            device
-            for match in matches
-            if match.term.claims or self._request.purpose == "claim"
-            for device in match.candidates
-            if device.backend != "cpu"
-        ]
-        ledger = self._open_ledger(matches) if to_claim else None
+        lockable = [m for m in matches if m.backend != "cpu" and self._request.locks(m.term)]
+        ledger = self._open_ledger(lockable) if lockable else None
         if ledger is None or self._request.purpose == "look":
-            self._facts.obstacles = ledger.obstacles(to_claim) if ledger else {}
+            self._look(lockable)
             return self._pick(matches)
         ledger.enter_gate()
         try:
-            return self._pick_and_lock(matches, to_claim, ledger)
+            return self._pick_and_lock(matches, lockable, ledger)
         finally:
             ledger.leave_gate()
 
     def _measure(self, matches: list[Match]) -> None:
-        facts = self._facts
+        facts, inventory = self._facts, self._context.inventory
         for match in matches:
-            if match.term.needs_load:
-                facts.loads |= self._context.inventory.loads(match.candidates)
+            loads = inventory.loads(match.candidates) if match.term.needs_load else {}
+            if match.term.amount:
+                from devsel._resolver.reserving import confirmed
+
+                loads |= confirmed(loads, inventory)
+            facts.loads |= loads
             barred = [device for device in match.candidates if facts.load(device).prohibited]
             if match.term.claims and not could_be_met(match, barred):
                 raise NoDeviceError(
@@ -79,9 +90,13 @@ class Picker:
             self._facts.links.update(zip(own, links, strict=True))
         self._facts.numa_nodes.update({device: numa_node(device) for device in devices})
 
-    def _open_ledger(self, matches: list[Match]) -> Ledger | None:
-        """None if claims cannot be kept here. Only `free` cannot do without them."""
+    def _open_ledger(self, lockable: list[Match]) -> Ledger | None:
+        """None if claims cannot be kept here, and the request can do without them."""
         request, context = self._request, self._context
+        if sys.platform != "linux" and any(match.term.amount for match in lockable):
+            raise DevselError(
+                "reserve= needs a kind of lock that only Linux has. Pick with mem=SIZE,best."
+            )
         will_claim = request.purpose != "look"
         try:
             self.ledger = self.ledger or open_ledger(
@@ -91,44 +106,109 @@ class Picker:
                 reusable=context.claim_of_use if request.purpose == "use" else None,
             )
         except DevselError as error:
-            if will_claim and any(match.term.pick == "free" for match in matches):
+            if will_claim and any(request.insists_on(match.term) for match in lockable):
                 raise
             if will_claim:
                 self._warnings.append(f"nothing is claimed: {error}")
         return self.ledger
 
+    def _look(self, lockable: list[Match]) -> None:
+        """Note what other jobs hold, or wait for, on the candidates."""
+        facts, ledger = self._facts, self.ledger
+        facts.rooms = {}
+        for match in lockable:
+            if match.term.amount:
+                from devsel._resolver.reserving import Reserving
+
+                if not facts.rooms:
+                    self._reserving = Reserving(facts, ledger, self._request, self._context)
+                assert self._reserving
+                facts.rooms |= self._reserving.find_rooms(match, match.term.amount)
+        if ledger is None:
+            return
+        facts.obstacles = ledger.obstacles((d for m in lockable for d in m.candidates), facts.rooms)
+        facts.lock_faults = {device: str(error) for device, error in ledger.faults.items()}
+        shareable = (d for match in lockable if match.term.pick == "best" for d in match.candidates)
+        facts.jobs = {d: ledger.jobs_on(d) for d in shareable if d in facts.obstacles}
+
     def _pick(self, matches: list[Match]) -> Met | Busy:
-        verdicts = [pick(match, self._facts) for match in matches]
-        if all(verdict.taken for verdict in verdicts):
-            return Met(verdicts, warnings=self._warnings)
-        return self._busy(verdicts)
+        verdicts = [self._verdict(match) for match in matches]
+        if not all(verdict.taken for verdict in verdicts):
+            return self._busy(verdicts)
+        rooms = self._facts.rooms
+        reserved = {d: rooms[d].size for verdict in verdicts for d in verdict.taken if d in rooms}
+        return Met(verdicts, warnings=self._warnings, reserved=reserved)
+
+    def _verdict(self, match: Match) -> Verdict:
+        verdict = pick(match, self._facts)
+        if match.term.claims or not self._request.claims_alone or not verdict.taken:
+            return verdict
+        # To claim named devices is to pick all of them, with only other claims in the way.
+        named = self._own_part(verdict)
+        every_one = Term(match.backend, which=named, pick="best", count=len(named))
+        claimable = pick(Match(every_one, named, match.reasons), self._facts)
+        return verdict if claimable.taken else claimable
+
+    def _own_part(self, verdict: Verdict) -> list[Device]:
+        if not self._request.claims_alone:
+            return verdict.taken
+        return share_of(verdict, self._context.rank_for(self._request.source))
 
     def _pick_and_lock(
-        self, matches: list[Match], to_claim: list[Device], ledger: Ledger
+        self, matches: list[Match], lockable: list[Match], ledger: Ledger
     ) -> Met | Busy:
-        refused: dict[Device, Obstacle] = {}  # They looked unclaimed, but would not lock.
+        refused: list[Device] = []  # They looked to be there for the taking, but would not lock.
         while True:
-            obstacles = self._facts.obstacles = ledger.obstacles(to_claim) | refused
-            self._facts.lock_faults = {device: str(e) for device, e in ledger.faults.items()}
+            self._look(lockable)
+            for device in refused:
+                if refused.count(device) >= _MOST_REFUSALS:
+                    self._facts.obstacles.setdefault(device, "claimed")
             picked = self._pick(matches)
             if isinstance(picked, Busy):
-                if not all(could_be_met(match, ledger.faults) for match in picked.free_terms):
+                if not all(could_be_met(match, ledger.faults) for match in picked.awaited):
                     raise next(iter(ledger.faults.values()))  # Waiting would never end.
                 return picked
-            taken = [d for verdict in picked.verdicts for d in verdict.taken if d in to_claim]
-            # Only `best` and a named device get here with an obstacle. They go ahead of waiters,
-            # and share a device that they cannot lock.
-            shared = [
-                device for device in taken if obstacles.get(device) in ("claimed", "unusable")
-            ]
-            result = ledger.take(device for device in taken if device not in shared)
-            if isinstance(result, Refusal):
-                refused[result.device] = result.obstacle
-            else:
-                return Met(picked.verdicts, result, self._warnings + self._on_sharing(shared))
+            taken = [d for v in picked.verdicts if self._locks(v) for d in self._own_part(v)]
+            result = self._lock_all(taken, ledger)
+            if isinstance(result, Claim):
+                warnings = self._warnings + self._on_sharing(taken)
+                return Met(picked.verdicts, result, warnings, picked.reserved)
+            refused.append(result)
+            time.sleep(os.urandom(1)[0] / 256_000)  # Up to 1 ms, to put racers out of step.
 
-    def _on_sharing(self, shared: list[Device]) -> list[str]:
-        faults = self._facts.lock_faults
+    def _locks(self, verdict: Verdict) -> bool:
+        return verdict.match.backend != "cpu" and self._request.locks(verdict.match.term)
+
+    def _lock_all(self, devices: list[Device], ledger: Ledger) -> Claim | Device:
+        """A claim on all of them, or else the first that would not lock."""
+        claim = Claim()
+        try:
+            for device in devices:
+                for lock in self._locks_on(device, ledger):
+                    if lock is None:
+                        claim.release()
+                        return device
+                    claim.locks.append(lock)
+        except BaseException:
+            claim.release()
+            raise
+        return claim
+
+    def _locks_on(self, device: Device, ledger: Ledger) -> Iterator[Lock | None]:
+        if self._reserving and device in self._facts.rooms:
+            for _ in range(self._request.jobs_per_device):
+                yield self._reserving.reserve(ledger, device)
+        elif self._is_shared(device):
+            yield ledger.share(device)
+        elif not ledger.is_own(device):
+            yield ledger.claim(device)
+
+    def _is_shared(self, device: Device) -> bool:
+        """Only `best` and a named device are taken despite an obstacle, and ahead of waiters."""
+        return self._facts.obstacles.get(device) not in (None, "queued")
+
+    def _on_sharing(self, taken: list[Device]) -> list[str]:
+        shared, faults = list(filter(self._is_shared, taken)), self._facts.lock_faults
         if fault := next((faults[device] for device in shared if device in faults), None):
             return [f"the device is not claimed: {fault}"]
         if shared and self._request.purpose == "claim":
@@ -142,13 +222,28 @@ class Picker:
             dropped = verdict.match.reasons
             reasons |= {d: why for d, why in dropped.items() if d.placement.state == "lost"}
             reasons |= verdict.reasons
-        free_terms = [verdict.match for verdict in verdicts if verdict.match.term.pick == "free"]
+        awaited = [
+            verdict.match
+            for verdict in verdicts
+            if self._locks(verdict) and self._request.insists_on(verdict.match.term)
+        ]
+        candidates = [(match, device) for match in awaited for device in match.candidates]
         return Busy(
-            free_terms=free_terms,
-            wanted=[
-                d for m in free_terms for d in m.candidates if is_worth_waiting_for(m, d, facts)
-            ],
+            awaited=awaited,
+            wanted=[d for match, d in candidates if is_worth_waiting_for(match, d, facts)],
+            own={device for _, device in candidates if self._is_kept_by_this_job(device)},
             reasons=reasons,
             obstacles=facts.obstacles,
+            rooms=facts.rooms,
             users={device: facts.other_pids(device) for device in reasons},
         )
+
+    def _is_kept_by_this_job(self, device: Device) -> bool:
+        """Whether what is in the way is this job's own, and so outlasts any wait."""
+        held = self._context.claim_of_use or Claim()
+        if held.overlaps(device, "claim") and self._request.purpose != "use":
+            return True
+        if device in self._facts.rooms:
+            return False
+        is_inside_one = self.ledger is not None and self.ledger.parents_reservation(device)
+        return bool(is_inside_one) or held.overlaps(device, "reservation")

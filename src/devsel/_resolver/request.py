@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from devsel._host.settings import Settings
 
     # look    claims nothing, and never waits.
-    # launch  claims what `free` and `best` pick, for another process.
+    # launch  claims what `free`, `best` and `reserve=` pick, for another process.
     # use     does so for this process, in place of its earlier use().
     # claim   claims every device, also those that are merely named.
     Purpose: TypeAlias = Literal["look", "launch", "use", "claim"]
@@ -36,6 +36,8 @@ class Request:
 
     hide:               whether the devices that are not chosen are to be hidden.
     devices_per_worker: None if one process is to see all the chosen devices.
+    jobs_per_device:    how many workers share each device. Each has a reservation of its own.
+    claims_alone:       whether it claims named devices too, and shares none, as under --claim.
     source:             the plan behind `value`, if that is a Selection or a Plan.
     key:                equal for two values that ask for the same.
     is_bare:            whether it is a `use()` with no selector, which keeps an inherited plan.
@@ -49,6 +51,8 @@ class Request:
         *,
         hide: bool = True,
         devices_per_worker: int | None = None,
+        jobs_per_device: int = 1,
+        claims_alone: bool = False,
         key: str | None = None,
         is_bare: bool = False,
     ) -> None:
@@ -56,15 +60,26 @@ class Request:
         self.settings: Final = settings
         self.hide: Final = hide
         self.devices_per_worker: Final = devices_per_worker
+        self.jobs_per_device: Final = jobs_per_device
+        self.claims_alone: Final = claims_alone
         self.is_bare: Final = is_bare
         self.source: Final = _plan_behind(value)
         self._wanted: Final = _read(value)
         self.key: Final = key if key is not None else _key(self._wanted)
 
     @property
-    def picks_free(self) -> bool:
+    def excludes(self) -> bool:
+        """Whether it picks with `free` or `reserve=`."""
         terms = self._wanted.terms if isinstance(self._wanted, Selector) else []
-        return any(term.pick == "free" for term in terms)
+        return any(term.excludes for term in terms)
+
+    def locks(self, term: Term) -> bool:
+        """Whether the devices of `term` are locked, where that can be done."""
+        return term.claims or self.claims_alone or self.purpose == "claim"
+
+    def insists_on(self, term: Term) -> bool:
+        """Whether the devices of `term` have to be locked, so that it may have to wait for them."""
+        return term.excludes or self.claims_alone
 
     def restated(self, value: object) -> Request:
         """A request for `value` that still counts as this one when it is repeated."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import _devsel_guard
 from devsel._device import by_backend
 from devsel._errors import NoDeviceError
-from devsel._host import is_writable, with_changes
+from devsel._host import is_writable, notes, with_changes
 from devsel._plan import Origin, Owner, Plan, last_plan
 from devsel._text import counted, is_number, listed
 from devsel.backends import _registry, _runtimes
@@ -68,7 +68,7 @@ def plan_for_one_process(selector: Selector, met: Met, request: Request, context
 
 
 def plans_for_workers(each: int, met: Met, request: Request, context: Context) -> list[Plan]:
-    """A plan for every `each` of the devices, which that worker has to itself."""
+    """A plan for every `each` of the devices, and that again for each further job on a device."""
     rank = context.rank_for(request.source)
     devices = met.devices(rank)
     if len(devices) % each:
@@ -78,8 +78,9 @@ def plans_for_workers(each: int, met: Met, request: Request, context: Context) -
         )
     owner = Owner("", has_pick=False, rank_tag=rank.tag if rank else None, is_private=True)
     groups = (devices[start : start + each] for start in range(0, len(devices), each))
-    views = (_hidden(group, request.settings.layer, context) for group in groups)
-    return [_plan(view, {}, owner, met, request, context) for view in views]
+    views = [_hidden(group, request.settings.layer, context) for group in groups]
+    jobs = range(request.jobs_per_device)
+    return [_plan(view, {}, owner, met, request, context, job) for job in jobs for view in views]
 
 
 def involved(chosen: Iterable[Device], inventory: Inventory) -> list[str]:
@@ -157,8 +158,15 @@ def _variables_for_children(met: Met, view: _View, request: Request) -> Changes:
 
 
 def _plan(
-    view: _View, for_children: Changes, owner: Owner, met: Met, request: Request, context: Context
+    view: _View,
+    for_children: Changes,
+    owner: Owner,
+    met: Met,
+    request: Request,
+    context: Context,
+    job: int = 0,
 ) -> Plan:
+    """`job` counts the workers that share a device."""
     names = variable_names(involved(view.devices, context.inventory), context.inventory)
     written = view.written | _variables_for_jax(view, owner, context.rank_for(request.source))
     variables = {name: view.env.get(name) for name in names} | written
@@ -167,21 +175,62 @@ def _plan(
         for name, value in variables.items()
         if written.get(name) is not None or value != context.current_env.get(name)
     }
-    torch_names = {name: _registry.get(name).torch_names(own) for name, own in view.visible.items()}
+    own_leases = met.claim.leases_of_job(job) if met.claim else []
+    leases = [*context.leases_for(request.source), *own_leases]
+    torch_names, reserved = _torch_names(view), _reserved(view.devices, met, leases)
+    for_the_cap, cap = _cap(view, torch_names, reserved, met, request, context)
     plan = Plan(
         devices=view.devices,
-        torch_names=[
-            torch_names[d.backend][view.visible[d.backend].index(d)] for d in view.devices
-        ],
+        torch_names=torch_names,
         backend_variables=variables,
-        changes=changes | for_children,
+        changes=changes | for_the_cap | for_children,
         layer=view.layer,
-        leases=[*context.leases_for(request.source), *(met.claim.leases if met.claim else ())],
+        leases=leases,
+        reserved=min(reserved.values(), default=None),
+        cap=cap,
         owner=owner,
-        guard=request.settings.guard or _default_guard(met, context),
+        guard=request.settings.guard or _default_guard(met, request, context),
         origin=_origin(variables, context),
     )
     return plan.seen_by(context.rank_for(request.source))
+
+
+def _torch_names(view: _View) -> list[str | None]:
+    names = {name: _registry.get(name).torch_names(own) for name, own in view.visible.items()}
+    return [names[d.backend][view.visible[d.backend].index(d)] for d in view.devices]
+
+
+def _reserved(devices: list[Device], met: Met, leases: list[str]) -> dict[Device, int]:
+    """The bytes of the innermost reservation on each device that has one."""
+    inside: dict[Device, int] = {}
+    if leases:
+        from devsel._claims.claim import reserved_by
+
+        inside = reserved_by(leases, devices)
+    return inside | {device: met.reserved[device] for device in devices if device in met.reserved}
+
+
+def _cap(
+    view: _View,
+    torch_names: list[str | None],
+    reserved: dict[Device, int],
+    met: Met,
+    request: Request,
+    context: Context,
+) -> tuple[Changes, str | None]:
+    """The cap's variables and its note. A reservation that is not new stays as capped as it was."""
+    env = context.current_env
+    was_capped = notes.CAP in env or bool(request.source and request.source.cap)
+    if not (met.reserved or was_capped):
+        return {}, None
+    from devsel._frameworks import cap
+
+    if not (reserved and request.settings.cap):
+        return cap.taken_back_from(env), None
+    accelerators = [device for device in view.devices if device.backend != "cpu"]
+    sees_no_other = view.layer != "unhidden" and len(reserved) == len(accelerators)
+    names = dict(zip(view.devices, torch_names, strict=True))
+    return cap.for_reservation(reserved, names, env, with_variables=sees_no_other)
 
 
 def _variables_for_jax(view: _View, owner: Owner, rank: Rank | None) -> Changes:
@@ -197,9 +246,9 @@ def _variables_for_jax(view: _View, owner: Owner, rank: Rank | None) -> Changes:
     return {JAX_RANK_DEVICES: str(rank.position_among(count))} if rank.index >= count else {}
 
 
-def _default_guard(met: Met, context: Context) -> Guard:
-    """For a job that has its cards to itself, running elsewhere is plainly wrong."""
-    if any(verdict.match.term.pick == "free" for verdict in met.verdicts):
+def _default_guard(met: Met, request: Request, context: Context) -> Guard:
+    """For a job that has a right to its cards, running elsewhere is plainly wrong."""
+    if any(request.insists_on(verdict.match.term) for verdict in met.verdicts):
         return "keep"
     outer = last_plan(context.arrival_env)
     return outer.guard if outer else "warn"

@@ -10,7 +10,7 @@ from devsel._device import by_backend
 from devsel._errors import BusyError
 from devsel._host import processes
 from devsel._selector.pick import could_be_met
-from devsel._text import listed, quoted
+from devsel._text import counted, listed, quoted
 from devsel.backends import _registry
 
 TYPE_CHECKING = False
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _REMEASURE = 0.5  # Seconds between looks at the load. Claims are cheaper, and watched more closely.
 _POLL, _SLOWEST_POLL = 0.005, 1  # seconds
+_MOST_NAMED = 4  # jobs, in one line of an error
 _ERASE = "\r\x1b[K"
 
 
@@ -33,8 +34,6 @@ class Wait:
         self._selector = selector
         self._context = context
         self._patience = 0 if request.purpose == "look" else request.settings.wait
-        # Unless this request replaces it, the claim of use() outlasts any wait.
-        self._claim_of_use = None if request.purpose == "use" else context.claim_of_use
         self._began = time.monotonic()
         self._is_live = os.isatty(2) and context.numbering_env.get("TERM") != "dumb"
         self._second_drawn: int | None = None
@@ -48,23 +47,30 @@ class Wait:
 
     def for_a_change(self, busy: list[Busy], ledger: Ledger | None) -> None:
         """Return when another attempt is worth making. Raise `BusyError` if none will be."""
-        candidates = [d for each in busy for match in each.free_terms for d in match.candidates]
-        own = {d for d in candidates if self._claim_of_use and self._claim_of_use.overlaps(d)}
-        if not _could_any_be_met(busy, own):
-            advice = (
-                "This process's own use() holds what is missing, so no wait would end. "
-                "Ask for less, or pass the Selection that use() gave."
-            )
-            raise self._error(busy, ledger, advice)
+        candidates = [device for each in busy for device in each.candidates]
+        if not any(_could_be_met(each, each.own) for each in busy):
+            raise self._error(busy, ledger, self._advice_on_own_claim(busy))
         if self._seconds_left() <= 0:
             wait = "Wait longer" if self._patience else "Wait (wait=, DEVSEL_WAIT or --wait)"
             advice = f"{wait}, ask for less, or share a device with best."
             raise self._error(busy, ledger, advice + self._remark_on_masks(candidates))
         if ledger and candidates:
-            self._stand_in_queue(busy, candidates, ledger)
+            self._stand_in_queue(busy, ledger)
         else:  # Only `mem=` is unmet, and there is no queue for that.
             self._draw(busy, ledger, ahead=0)
             time.sleep(max(min(_REMEASURE, self._seconds_left()), 0))
+
+    def _advice_on_own_claim(self, busy: list[Busy]) -> str:
+        held, own = self._context.claim_of_use, [d for each in busy for d in each.own]
+        if held and any(held.overlaps(device, "claim") for device in own):
+            return (
+                "This process's own use() holds what is missing, so no wait would end. "
+                "Ask for less, or pass the Selection that use() gave."
+            )
+        return (
+            "This job's own reservation is in the way, so no wait would end. "
+            "Name the device or pick it with best, to run inside that reservation."
+        )
 
     def _remark_on_masks(self, candidates: list[Device]) -> str:
         """Under `DEVSEL=free sh run.sh`, the script sets its mask before devsel first runs."""
@@ -78,23 +84,21 @@ class Wait:
             "If a shell script has set that, start the script with `devsel run`."
         )
 
-    def _stand_in_queue(self, busy: list[Busy], candidates: list[Device], ledger: Ledger) -> None:
+    def _stand_in_queue(self, busy: list[Busy], ledger: Ledger) -> None:
         """Queue until another attempt could succeed, or until the time is up."""
-        wanted = [device for each in busy for device in each.wanted]
-        ever_blocked = {device for each in busy for device in each.obstacles}
+        watches = [_Watch(each, ledger) for each in busy]
         measured_at = moved_at = time.monotonic()
         position = 0
         while (seconds_left := self._seconds_left()) > 0:
-            ledger.wait_for(wanted)
+            marks = {mark for each in busy for mark in ledger.marks_for(each.wanted, each.rooms)}
+            ledger.queue.wait_for(marks, str(self._selector))
             if position != ledger.queue.position:
                 position, moved_at = ledger.queue.position, time.monotonic()
             self._draw(busy, ledger, ahead=position)
             time.sleep(min(_pause(position, time.monotonic() - moved_at), seconds_left))
-            blocked = set(ledger.obstacles(candidates))
             is_stale = time.monotonic() - measured_at >= _REMEASURE
-            if (ever_blocked - blocked or is_stale) and _could_any_be_met(busy, blocked):
+            if any(watch.is_worth_an_attempt(is_stale=is_stale) for watch in watches):
                 return
-            ever_blocked |= blocked
 
     def _seconds_waited(self) -> float:
         return time.monotonic() - self._began
@@ -105,8 +109,8 @@ class Wait:
     def _error(self, busy: list[Busy], ledger: Ledger | None, advice: str) -> BusyError:
         reasons = {device: why for each in busy for device, why in each.reasons.items()}
         for device, pids in _claimers(busy, ledger).items():
-            if pids and reasons[device] == "claimed":
-                reasons[device] += f" by {listed(map(processes.describe, pids))}"
+            if pids and reasons[device].endswith(("claimed", "reserved")):
+                reasons[device] += f" by {listed(map(processes.describe, pids), _MOST_NAMED)}"
         width = max(len(str(device)) for device in reasons)
         ordered = sorted(reasons, key=lambda d: (d.backend, d.index, d.subindex or 0))
         has_run_out = self._patience and self._seconds_left() <= 0
@@ -114,6 +118,7 @@ class Wait:
         return BusyError(
             f"too few devices are free for {quoted(str(self._selector))}{after}:\n"
             + "".join(f"  {device!s:{width}}  {reasons[device]}\n" for device in ordered)
+            + (_who_is_ahead(busy, ledger) if ledger else "")
             + advice
         )
 
@@ -141,16 +146,55 @@ class Wait:
             self._is_live = False
 
 
+class _Watch:
+    """Tells a waiter whether something that was in the way of one choice has gone."""
+
+    def __init__(self, busy: Busy, ledger: Ledger) -> None:
+        self._busy = busy
+        self._ledger = ledger
+        self._ever_blocked = set(busy.obstacles)
+
+    def is_worth_an_attempt(self, *, is_stale: bool) -> bool:
+        """`is_stale` says that the load may have changed, which only an attempt would show."""
+        busy = self._busy
+        blocked = set(self._ledger.obstacles(busy.candidates, busy.rooms))
+        has_opened = bool(self._ever_blocked - blocked)
+        self._ever_blocked |= blocked
+        if not _could_be_met(busy, blocked):
+            return False
+        still_open = (device for device in busy.rooms if device not in blocked)
+        return has_opened or is_stale or any(map(self._has_lost_a_reservation, still_open))
+
+    def _has_lost_a_reservation(self, device: Device) -> bool:
+        standing = {entry.start for entry in self._ledger.reservations(device)}
+        return not self._busy.rooms[device].reservations <= standing
+
+
+def _who_is_ahead(busy: list[Busy], ledger: Ledger) -> str:
+    """A line for each of the first waiters that want the same devices."""
+    marks = {mark for each in busy for mark in ledger.rivals_of(each.candidates, each.rooms)}
+    ahead = [waiter for waiter in ledger.queue.ahead() if waiter.marks & marks][::-1]
+    lines = [f"{counted(len(ahead), 'job')} ahead in the queue:"] if ahead else []
+    for waiter in ahead[:_MOST_NAMED]:
+        who = processes.describe(waiter.pid) if waiter.pid else "a job in another container"
+        lines.append(f"  {who}, for {quoted(waiter.selector)}" if waiter.selector else f"  {who}")
+    if ahead[_MOST_NAMED:]:
+        lines.append("  and more, which `devsel queue` shows")
+    return "".join(f"{line}\n" for line in lines)
+
+
 def _claimers(busy: list[Busy], ledger: Ledger | None) -> dict[Device, list[int]]:
     if ledger is None:
         return {}
-    from devsel._claims.holders import holders
+    from devsel._claims.holders import holders, pids_with_a_right
 
-    return holders(ledger, [device for each in busy for device in each.reasons])
+    found = holders(ledger, [device for each in busy for device in each.reasons])
+    return {device: pids_with_a_right(own) for device, own in found.items()}
 
 
-def _could_any_be_met(busy: list[Busy], blocked: set[Device]) -> bool:
-    return any(all(could_be_met(match, blocked) for match in each.free_terms) for each in busy)
+def _could_be_met(busy: Busy, blocked: set[Device]) -> bool:
+    too_small = {device for device, room in busy.rooms.items() if not room.can_ever_fit}
+    return all(could_be_met(match, blocked | too_small) for match in busy.awaited)
 
 
 def _pause(position: int, seconds_unmoved: float) -> float:

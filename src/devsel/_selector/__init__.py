@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from devsel._device import Kind
     from devsel._selector.filters import Filter
+    from devsel._selector.sizes import Amount
     from devsel._selector.terms import Count, Pick, Which
 
 LONGEST = 16_384  # characters
@@ -148,6 +149,7 @@ class _Items:
         self._which: list[Which] = []
         self._filters: dict[str, Filter] = {}
         self._pick: Pick | None = None
+        self._amount: Amount | None = None
         self._count: Count | None = None
         self._named_numbers = 0  # A bit for each, so that a range costs no more than a number.
         self._other_names: set[str] = set()
@@ -160,6 +162,7 @@ class _Items:
             which=self._which,
             filters=filters,
             pick=self._pick,
+            amount=self._amount,
             count=self._count,
         )
 
@@ -167,17 +170,26 @@ class _Items:
         key, value = span.partition("=")
         if value is not None and key.text == "count":
             self._add_count(key, value)
+        elif value is not None and key.text == "reserve":
+            from devsel._selector.sizes import read_amount
+
+            self._add_pick("reserve", span)
+            self._amount = read_amount(value)
         elif value is not None:
             self._add_filter(key, value)
         elif pick := next((pick for pick in PICKS if pick == span.text), None):
-            if self._pick:
-                raise span.error(f"{self._pick} already picks", "Keep one of free, best and rank.")
-            self._pick = pick
+            self._add_pick(pick, span)
         elif span.text in ("*", "all"):
             self._refuse_repeat("*", span)
         else:
             self._which.append(_which(span))
             self._refuse_repeat(self._which[-1], span)
+
+    def _add_pick(self, pick: Pick, span: Span) -> None:
+        if self._pick:
+            fix = "Keep one of free, best, rank and reserve=."
+            raise span.error(f"{self._pick} already picks", fix)
+        self._pick = pick
 
     def _add_count(self, key: Span, value: Span) -> None:
         if self._count:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from devsel._selector import plain
-from devsel._text import is_number, quoted, size
+from devsel._selector.sizes import read_size, spell_size
+from devsel._text import quoted, size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,8 +13,6 @@ if TYPE_CHECKING:
 
     from devsel._device import Device
     from devsel._selector import Span
-
-_UNITS = {"t": 2**40, "g": 2**30, "m": 2**20, "k": 2**10}
 
 
 class Filter:
@@ -63,9 +62,9 @@ def _name(value: Span) -> Filter:
 
 
 def _mem(value: Span) -> Filter:
-    octets = _read_size(value, "mem")
+    octets = read_size(value, "mem", "Write one such as mem=20G or mem=512M.")
     return Filter(
-        f"mem={_spell_size(octets)}",
+        f"mem={spell_size(octets)}",
         lambda device: not device.total_memory or device.total_memory >= octets,
         demand=size(octets),
         reason=f"has under {size(octets)} in all",
@@ -75,21 +74,3 @@ def _mem(value: Span) -> Filter:
 
 #: In the order in which the filters are printed and applied.
 READERS: dict[str, Callable[[Span], Filter]] = {"name": _name, "mem": _mem}
-
-
-def _read_size(value: Span, key: str) -> int:
-    """The bytes, rounded up to a whole KiB."""
-    text = value.text.removesuffix("ib" if value.text.endswith("ib") else "b")
-    whole, dot, fraction = text[:-1].strip().partition(".")
-    if text[-1:] not in _UNITS or not is_number(whole + fraction) or (dot and not fraction):
-        fix = f"Write one such as {key}=20G or {key}=512M."
-        raise value.error(f"{key}= needs a number and a unit", fix)
-    kibibytes = -(-int(whole + fraction) * _UNITS[text[-1]] // (10 ** len(fraction) * 1024))
-    if kibibytes > 2**40:
-        raise value.error("no device has that much memory", "Check the unit.")
-    return int(kibibytes * 1024)
-
-
-def _spell_size(octets: int) -> str:
-    unit = next(unit for unit, factor in _UNITS.items() if octets % factor == 0)
-    return f"{octets // _UNITS[unit]}{unit.upper()}"

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 _FILTERS = ", ".join(f"{key}=" for key in READERS)
 _ITEMS = (
-    f"a number, 0-3, 2.1, GPU-<uuid>, a PCI address, all, {_FILTERS}, {', '.join(PICKS)}, count="
+    f"a number, 0-3, 2.1, GPU-<uuid>, a PCI address, all, {_FILTERS}, {', '.join(PICKS)}, "
+    "reserve=, count="
 )
 
 
@@ -27,7 +28,9 @@ def unknown_backend(word: Span) -> SelectorError:
 
 
 def unknown_setting(key: Span) -> SelectorError:
-    fix = _likely(key.text, (*READERS, "count")) or f"Use {_FILTERS} or count=."
+    fix = (
+        _likely(key.text, (*READERS, "reserve", "count")) or f"Use {_FILTERS}, reserve= or count=."
+    )
     return key.error(f"unknown setting {quoted(key.text)}", fix)
 
 
@@ -42,6 +45,8 @@ def unknown_item(span: Span) -> SelectorError:
         fix = f"Did you mean '{word}:{number}'?"
     elif number and word in PICKS:
         fix = f"Did you mean '{word},count={number}'?"
+    elif word.startswith("reserve"):
+        fix = "Write one such as reserve=6G or reserve=25%."
     elif word == "auto":
         fix = "Did you mean 'best'?"
     else:

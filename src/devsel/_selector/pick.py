@@ -9,6 +9,7 @@ from devsel._text import listed, size
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container
+    from typing import Final
 
     from devsel._device import Device, Obstacle
     from devsel._selector.match import Match
@@ -16,14 +17,51 @@ if TYPE_CHECKING:
 IDLE_PERCENT = 10
 
 
+class Room:
+    """The bytes that matter for reserving on one device.
+
+    size:         what each job would reserve, and `needed` what all of the request's jobs would.
+    spare:        what can be reserved now.
+    most:         what could be reserved at best, however long one waits.
+    reserved:     what other jobs have reserved, and `reservations` tells those apart.
+    is_own:       whether the request replaces a reservation that this process has there.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        needed: int,
+        *,
+        spare: int,
+        most: int,
+        reserved: int,
+        reservations: set[int],
+        is_own: bool = False,
+    ) -> None:
+        self.size: Final = size
+        self.needed: Final = needed
+        self.spare: Final = spare
+        self.most: Final = most
+        self.reserved: Final = reserved
+        self.reservations: Final = reservations
+        self.is_own: Final = is_own
+
+    @property
+    def can_ever_fit(self) -> bool:
+        return self.needed <= self.most
+
+
 class Facts:
     """What is known of the devices at one moment. Any of it may be missing for any device."""
 
-    def __init__(self, own_pid: int) -> None:
+    def __init__(self, own_pid: int, *, may_share: bool = True) -> None:
         self.own_pid = own_pid  # This process, and the memory that it holds, do not count as use.
+        self.may_share = may_share  # Whether `best` takes a device despite an obstacle.
         self.loads: dict[Device, Load] = {}
         self.obstacles: dict[Device, Obstacle] = {}
         self.lock_faults: dict[Device, str] = {}  # Why each "unusable" lock file is so.
+        self.rooms: dict[Device, Room] = {}  # Only where the request would reserve.
+        self.jobs: dict[Device, int] = {}  # How many jobs have picked each claimed device.
         self.links: dict[Device, set[str]] = {}
         self.numa_nodes: dict[Device, int | None] = {}
 
@@ -45,8 +83,10 @@ def pick(match: Match, facts: Facts) -> Verdict:
         return take_in_order(match)
     objections = {device: _objection(match, device, facts) for device in match.candidates}
     fit = [device for device, objection in objections.items() if objection is None]
-    if term.claims:
-        fit.sort(key=lambda d: (_contention(d, facts), -(facts.load(d).free_memory or 0)))
+    if term.pick == "reserve" and match.backend != "cpu":
+        fit = _spread(fit, facts)
+    elif term.claims:
+        fit.sort(key=lambda device: _least_shared_first(device, facts))
     if len(fit) < match.fewest:
         taken = []
     elif term.pick == "free":
@@ -67,8 +107,15 @@ def could_be_met(match: Match, blocked: Container[Device]) -> bool:
 
 
 def is_worth_waiting_for(match: Match, device: Device, facts: Facts) -> bool:
-    """False for a device that has too little free memory although nobody is using it."""
+    """False for a device that would still be short of memory once its holders have gone."""
+    if room := facts.rooms.get(device):
+        is_claimed = facts.obstacles.get(device) == "claimed"
+        return room.can_ever_fit and (is_claimed or room.spare + room.reserved >= room.needed)
     return _activity(device, facts) is not None or _shortage(match, device, facts) is None
+
+
+def is_idle(device: Device, facts: Facts) -> bool:
+    return _activity(device, facts) is None
 
 
 def _objection(match: Match, device: Device, facts: Facts) -> str | None:
@@ -79,6 +126,10 @@ def _objection(match: Match, device: Device, facts: Facts) -> str | None:
             return "its driver admits no job"
         if load.exclusive and (others := facts.other_pids(device)):
             return f"exclusive, and in use by pid {listed(others)}"
+    if room := facts.rooms.get(device):
+        return _lack_of_room(room, device, facts) or _shortage(match, device, facts)
+    if match.term.pick == "best" and not facts.may_share and device in facts.obstacles:
+        return facts.obstacle_in_words(device)
     if match.term.pick == "free":
         obstacle, activity = facts.obstacle_in_words(device), _activity(device, facts)
         if activity and facts.obstacles.get(device) == "queued":
@@ -86,6 +137,40 @@ def _objection(match: Match, device: Device, facts: Facts) -> str | None:
         if obstacle or activity:
             return obstacle or activity
     return _shortage(match, device, facts)
+
+
+def _lack_of_room(room: Room, device: Device, facts: Facts) -> str | None:
+    if facts.obstacles.get(device) in ("claimed", "unusable"):
+        return facts.obstacle_in_words(device)
+    if room.spare < room.needed:
+        return f"only {_room_in_words(room)}"
+    if facts.load(device).exclusive and (room.reservations or room.needed > room.size):
+        return "exclusive, so it takes only one job"
+    return facts.obstacle_in_words(device)
+
+
+def _room_in_words(room: Room) -> str:
+    others = f", with {size(room.reserved)} reserved" if room.reserved else ""
+    return f"{size(max(room.spare, 0))} to spare{others}"
+
+
+def _spread(devices: list[Device], facts: Facts) -> list[Device]:
+    """Those with the fewest jobs first, but the last idle one last, so that `free` finds one."""
+
+    def order(device: Device) -> tuple[bool, int, int]:
+        room = facts.rooms[device]
+        jobs = max(len(room.reservations), len(facts.other_pids(device)))
+        return not room.is_own, jobs, -room.spare
+
+    ordered = sorted(devices, key=order)
+    unheld = (d for d in ordered if not (facts.rooms[d].reservations or facts.rooms[d].is_own))
+    last_idle = [device for device in unheld if is_idle(device, facts)][-1:]
+    return [device for device in ordered if device not in last_idle] + last_idle
+
+
+def _least_shared_first(device: Device, facts: Facts) -> tuple[int, int, int]:
+    jobs = max(facts.jobs.get(device, 0), 1)  # A claim of release 0.1.0 has no entry.
+    return _contention(device, facts), jobs, -(facts.load(device).free_memory or 0)
 
 
 def _activity(device: Device, facts: Facts) -> str | None:
@@ -122,7 +207,10 @@ def _merits(match: Match, device: Device, facts: Facts) -> str:
     """The reason that `explain` shows for a device that qualifies."""
     free = facts.load(device).free_memory
     words = ["idle"] if match.term.pick == "free" else []
-    words.append("free memory unknown" if free is None else f"{size(free)} free")
+    if room := facts.rooms.get(device):
+        words.append(_room_in_words(room))
+    else:
+        words.append("free memory unknown" if free is None else f"{size(free)} free")
     if match.term.pick == "best" and _contention(device, facts):
         words.append(str(facts.obstacle_in_words(device)))
     if others := facts.other_pids(device):

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 
     from devsel._device import Kind
     from devsel._selector.filters import Filter
+    from devsel._selector.sizes import Amount
 
-    Pick: TypeAlias = Literal["free", "best", "rank"]
+    Pick: TypeAlias = Literal["free", "best", "rank", "reserve"]
     Count: TypeAlias = int | Literal["all"]
     # Names devices: by their numbers, as parts of cards, by a UUID's start or a PCI address (the
     # two strings), or by identity.
@@ -31,7 +32,10 @@ class Part:
 
 
 class Term:
-    """What is asked of one backend, such as `cuda:0-3,mem=20G,free`. No `which` means all."""
+    """What is asked of one backend, such as `cuda:0-3,mem=20G,free`. No `which` means all.
+
+    The pick "reserve" comes with an `amount`, and no other pick does.
+    """
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class Term:
         which: Sequence[Which] = (),
         filters: Sequence[Filter] = (),
         pick: Pick | None = None,
+        amount: Amount | None = None,
         count: Count | None = None,
     ) -> None:
         self.backend: Final = backend
@@ -48,12 +53,13 @@ class Term:
         self.which: Final = which
         self.filters: Final = filters
         self.pick: Final = pick
+        self.amount: Final = amount
         self.count: Final = count
 
     def __str__(self) -> str:
         items = [*map(_spell, self.which), *map(str, self.filters)]
         if self.pick:
-            items.append(self.pick)
+            items.append(f"{self.pick}={self.amount}" if self.amount else self.pick)
         if self.count:
             items.append(f"count={self.count}")
         return ":".join(filter(None, (self.backend, self.kind, ",".join(items))))
@@ -65,7 +71,12 @@ class Term:
 
     @property
     def claims(self) -> bool:
-        return self.pick == "free" or self.pick == "best"
+        return self.excludes or self.pick == "best"
+
+    @property
+    def excludes(self) -> bool:
+        """Whether it keeps other jobs from what it takes, and so may have to wait its turn."""
+        return self.pick == "free" or self.pick == "reserve"
 
     @property
     def free_memory(self) -> int | None:
@@ -89,6 +100,7 @@ class Term:
             which=self.which,
             filters=self.filters,
             pick=self.pick or default_pick,
+            amount=self.amount,
             count=self.count,
         )
 

@@ -16,18 +16,36 @@ if TYPE_CHECKING:
 
 
 class Assignment:
-    """A selection for each worker. What the selector picks stays claimed until `release`."""
+    """A selection for each worker. What the selector picks stays claimed until `release`.
 
-    def __init__(self, selector: object, settings: Settings, devices_per_worker: int = 1) -> None:
-        require_positive("devices_per_worker", devices_per_worker)
+    With `devices_per_worker=None` there is one worker, which gets all of the devices.
+    """
+
+    def __init__(
+        self,
+        selector: object,
+        settings: Settings,
+        *,
+        devices_per_worker: int | None = 1,
+        workers_per_device: int = 1,
+        claims_alone: bool = False,
+    ) -> None:
         context = context_for_others()
-        request = Request(selector, "launch", settings, devices_per_worker=devices_per_worker)
+        request = Request(
+            selector,
+            "launch",
+            settings,
+            devices_per_worker=devices_per_worker,
+            jobs_per_device=workers_per_device,
+            claims_alone=claims_alone,
+        )
         with resolve(request, context) as outcome:
             report.warn(outcome.warnings)
             for plan in outcome.plans:
                 report.log_selection("worker", plan, outcome.rank, settings)
             self.settings = settings
             self.selections = [Selection(plan) for plan in outcome.plans]
+            self.has_reserved = bool(outcome.met.reserved)
             self._claim = outcome.hand_over_claim()
 
     def descriptors_for(self, selection: Selection) -> list[int]:

@@ -32,7 +32,8 @@ T = TypeVar("T")
 class DevicePoolExecutor(Executor):
     """Runs tasks in worker processes, each born on its own device of `selector`.
 
-    Picks stay claimed until the pool is shut down. In a task, `devsel.current()` gives the device.
+    Picks stay claimed until the pool is shut down, and under `reserve=` each worker has its own
+    reservation. In a task, `devsel.current()` gives the device.
     """
 
     __module__ = "devsel"
@@ -50,13 +51,20 @@ class DevicePoolExecutor(Executor):
         bind_cpus: bool | None = None,
     ) -> None:
         require_positive("workers_per_device", workers_per_device)
+        require_positive("devices_per_worker", devices_per_worker)
         if initializer is not None and not callable(initializer):
             raise TypeError(f"the initializer must be callable, and is {initializer!r}")
         setup = dumps((_initialize, (initializer, tuple(initargs)), {}))
         settings = Settings(_host.environment(), wait=wait, layer=layer, bind_cpus=bind_cpus)
-        assignment = Assignment(selector, settings, devices_per_worker)
-        self._devices = [device for each in assignment.selections for device in each.devices]
-        self._crew = _Crew(assignment, workers_per_device, setup)
+        assignment = Assignment(
+            selector,
+            settings,
+            devices_per_worker=devices_per_worker,
+            workers_per_device=workers_per_device,
+        )
+        first_on_each = assignment.selections[: len(assignment.selections) // workers_per_device]
+        self._devices = [device for each in first_on_each for device in each.devices]
+        self._crew = _Crew(assignment, setup)
         weakref.finalize(self, self._crew.close).atexit = False
 
     @property
@@ -102,7 +110,7 @@ class DevicePoolExecutor(Executor):
 class _Crew:
     """The workers and their queue. It must not keep the executor from being collected."""
 
-    def __init__(self, assignment: Assignment, workers_per_device: int, setup: bytes) -> None:
+    def __init__(self, assignment: Assignment, setup: bytes) -> None:
         self._assignment = assignment
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Call] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
@@ -110,7 +118,7 @@ class _Crew:
         self._broken: WorkerError | None = None
         self._workers = [
             Worker(selection, setup, bind_cpus=assignment.settings.bind_cpus)
-            for selection in assignment.selections * workers_per_device
+            for selection in assignment.selections
         ]
         self._working = len(self._workers)
         self._done = threading.Event()
@@ -197,7 +205,7 @@ class _Crew:
             return
         try:
             worker.start()  # It may have died while idle, which is no fault of this task.
-            result = worker.run(call)
+            result = worker.run(call, " Other tasks go on, with a new worker on that device.")
         except BaseException as error:
             future.set_exception(error)
         else:

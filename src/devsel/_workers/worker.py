@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from cloudpickle import dumps
@@ -43,14 +44,27 @@ class DiedError(Exception):
 class Worker:
     """The worker for one selection. Its process is replaced if it dies. One thread drives it."""
 
-    def __init__(self, selection: Selection, setup: bytes, *, bind_cpus: bool) -> None:
+    def __init__(
+        self, selection: Selection, setup: bytes | None = None, *, bind_cpus: bool
+    ) -> None:
         self.selection = selection
         self._environment = selection.environ()
         self._setup = setup
         self._bind_cpus = bind_cpus
-        self._start_method = multiprocessing.get_start_method(allow_none=True)
+        method = multiprocessing.get_start_method(allow_none=True)  # joblib's workers say "loky".
+        self._start_method = method if method in ("fork", "forkserver", "spawn") else None
+        self._is_busy = False
         self._process: Any = None
         self._pipe: Connection[Any, Any] | None = None
+
+    def __enter__(self) -> Worker:
+        self.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._is_busy:  # The caller was interrupted, and nobody will take the result.
+            self.kill()
+        self.stop()
 
     def start(self) -> None:
         """Start a process and run the initializer in it, unless one is running."""
@@ -67,7 +81,7 @@ class Worker:
             completion = dict.fromkeys([*removed, "DEVSEL"])
             completion[notes.GUARD] = self._environment.get(notes.GUARD)
             self._pipe, far_end = context.Pipe()
-            with far_end:
+            with far_end, _allowed_children():
                 process = context.Process(
                     target=_serve,
                     args=(far_end, os.getpid(), completion, self._bind_cpus, self._start_method),
@@ -76,7 +90,8 @@ class Worker:
                 process.start()
                 self._process = process
         try:
-            self._exchange(self._setup)
+            if self._setup:
+                self._exchange(self._setup)
         except DiedError as died:
             raise WorkerError(
                 f"the worker on {self.selection} died as it started, with {died}"
@@ -84,13 +99,12 @@ class Worker:
         except BaseException as error:
             raise WorkerError(f"the initializer failed on {self.selection}: {error!r}") from error
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: Call, if_it_dies: str = "") -> Any:
         try:
             return self._exchange(dumps(call))
         except DiedError as died:
             raise WorkerError(
-                f"the worker on {self.selection} died during this task, with {died}. "
-                "Other tasks go on, with a new worker on that device."
+                f"the worker on {self.selection} died during this task, with {died}.{if_it_dies}"
             ) from None
 
     def stop(self) -> None:
@@ -117,8 +131,10 @@ class Worker:
     def _exchange(self, message: bytes) -> Any:
         assert self._pipe is not None
         try:
+            self._is_busy = True
             self._pipe.send_bytes(message)
             reply = self._pipe.recv_bytes()
+            self._is_busy = False
         except (EOFError, OSError):
             process = self._process
             self.stop()
@@ -127,6 +143,20 @@ class Worker:
         if remote_traceback is None:
             return outcome
         raise outcome from RemoteTraceback(f"on {self.selection}\n{remote_traceback}")
+
+
+@contextlib.contextmanager
+def _allowed_children() -> Iterator[None]:
+    """multiprocessing forbids a daemon to start processes, lest it leave orphans.
+
+    The workers of its Pool and of Dask are daemons. A worker of devsel's ends with its parent.
+    """
+    current = multiprocessing.current_process()
+    was_daemon, current.daemon = current.daemon, False
+    try:
+        yield
+    finally:
+        current.daemon = was_daemon
 
 
 def run_chunk(pickled: bytes, chunk: list[tuple[Any, ...]]) -> list[Any]:

@@ -13,6 +13,7 @@ from devsel import _host
 from devsel._host import notes
 from devsel._host.settings import Settings
 from devsel._selection import plan_of
+from devsel._text import is_number
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -50,16 +51,35 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     options, is_placed, _is_placed = early_config.known_args_namespace, _is_placed, False
     if options.devsel is None or is_placed:
         return
-    from devsel._workers import Assignment
-
     with _usage_errors():
         has_workers = getattr(options, "numprocesses", None) or getattr(options, "tx", None)
         if not has_workers or options.collectonly or options.usepdb:
             _narrow_this_process(options.devsel)
             return
-        assignment = Assignment(options.devsel, Settings(_host.environment()))
+        assignment = _assign(options.devsel, _number_of_workers(options))
     early_config.add_cleanup(assignment.release)
     early_config.pluginmanager.register(_WorkerPlacer(assignment))
+
+
+def _number_of_workers(options: Any) -> int:
+    """It is 1 for `-n auto`, which then follows the number of devices."""
+    if options.numprocesses:
+        return options.numprocesses if isinstance(options.numprocesses, int) else 1
+    repeats = (spec.partition("*")[0] for spec in options.tx)  # As in --tx 4*popen.
+    return sum(int(number) if is_number(number) else 1 for number in repeats)
+
+
+def _assign(selector: str, workers: int) -> Assignment:
+    """More workers than devices wrap round, and under `reserve=` each needs its own reservation."""
+    from devsel._workers import Assignment
+
+    settings, on_each = Settings(_host.environment()), 1
+    while True:
+        assignment = Assignment(selector, settings, workers_per_device=on_each)
+        if len(assignment.selections) >= workers or not assignment.has_reserved:
+            return assignment
+        assignment.release()  # To wait for the rest while holding these could last for ever.
+        on_each = -(-workers * on_each // len(assignment.selections))
 
 
 def _narrow_this_process(selector: object) -> None:

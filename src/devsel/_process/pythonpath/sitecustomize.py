@@ -1,6 +1,7 @@
-"""Start the guard in a Python that has no devsel. `run` and `each` put this folder on PYTHONPATH.
+"""Start the guard and the cap in a Python that has no devsel.
 
-Any Python may come to read this file, even Python 2, so it uses only the oldest syntax.
+`run` and `each` put this folder on PYTHONPATH. Any Python may come to read this file, even
+Python 2, so it uses only the oldest syntax.
 """
 
 import os
@@ -9,15 +10,22 @@ import sys
 folder = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
 
-# Where devsel is installed, its start-up hook has imported the guard already.
-if sys.version_info >= (3, 8) and "_devsel_guard" not in sys.modules:
-    # devsel's own folder holds other packages too, so it is on the path for this import only.
+if sys.version_info >= (3, 8):
+    # Where devsel is installed, its start-up hook has imported the guard already.
+    has_hook = "_devsel_guard" in sys.modules
+    # devsel's own folder holds other packages too, so it is on the path for these imports only.
     sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(folder))))
     try:
         import _devsel_guard
+
+        if "_DEVSEL_CAP" in os.environ:
+            import _devsel_cap
+
+            _devsel_cap.start()
     finally:
         del sys.path[0]
-    _devsel_guard.start(_devsel_guard.judge_in_child)
+    if not has_hook:
+        _devsel_guard.start(_devsel_guard.judge_in_child)
 
 # This file hides the Python's own sitecustomize, which must still run. `site` expects the
 # ImportError if there is none. Python 2 would clear a module to which nothing refers.

@@ -1,0 +1,116 @@
+"""Books: lists of the jobs on a device, which the kernel keeps and which end with those jobs.
+
+An entry is a shared lock on a range of the lock directory's bytes, above those of the marks. The
+range's start and its length carry the figures, so an entry appears and goes in one step, and any
+user can read it. docs/lock-format.md has the layout.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+
+from devsel._claims.directory import first_lock_in, lock_range
+from devsel._host import processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Final, Literal, TypeAlias
+
+    from devsel._claims.descriptor import Descriptor
+
+    # A job has a device to itself, runs beside other jobs without any right, or has reserved.
+    Tenure: TypeAlias = Literal["claim", "share", "reservation"]
+
+MIB = 1 << 20
+_FIRST_BYTE = 1 << 62
+_BOOKS = (1 << 26) - 5  # A prime, so that names which differ a little never get the same book.
+_SLOTS = 1 << 10
+_FIGURES = 1 << 24  # Each of a lock's two figures lies below this.
+_SLOT_BYTES = 2 * _FIGURES
+_ROW_BYTES = _SLOTS * _SLOT_BYTES  # A book is a row of entries, and then a row of their stamps.
+
+
+class Entry:
+    """One job's line in a book, as the range that it has locked."""
+
+    def __init__(self, start: int, length: int) -> None:
+        self.start: Final = start
+        self.length: Final = length
+
+    @property
+    def slot(self) -> int:
+        return self.start // _SLOT_BYTES % _SLOTS
+
+    @property
+    def pid(self) -> int:
+        """The holder, as its own PID namespace numbers it."""
+        return self.start % _SLOT_BYTES // 2
+
+    @property
+    def is_credited(self) -> bool:
+        """Whether what the driver lists for `pid` and its descendants is part of `size`."""
+        return bool(self.start % 2)
+
+    @property
+    def size(self) -> int:
+        """The bytes that a reservation holds."""
+        return self.length * MIB
+
+
+class Stamp:
+    """Where and when an entry was made. Only messages and tables need this."""
+
+    def __init__(self, start: int, length: int) -> None:
+        self.is_from_this_namespace: Final = start % _SLOT_BYTES == _namespace()
+        self.seconds_ago: Final = (int(time.time()) - length) % _FIGURES
+
+
+class Book:
+    """The jobs that have one kind of tenure on the device that has the lock name `name`.
+
+    The kernel never reports a descriptor's own locks, so a reader sees all entries but its own.
+    """
+
+    def __init__(self, tenure: Tenure, name: str) -> None:
+        number = int.from_bytes(f"{tenure}:{name}".encode(), "big") % _BOOKS
+        self._start = _FIRST_BYTE + number * 2 * _ROW_BYTES
+
+    def is_empty(self, reader: Descriptor) -> bool:
+        return first_lock_in(reader, self._start, _ROW_BYTES) is None
+
+    def entries(self, reader: Descriptor) -> list[Entry]:
+        return [Entry(*lock) for lock in set(_locks_in(reader, self._start, _ROW_BYTES))]
+
+    def stamps(self, reader: Descriptor) -> dict[int, Stamp]:
+        """The stamps, by slot."""
+        locks = _locks_in(reader, self._start + _ROW_BYTES, _ROW_BYTES)
+        return {Entry(*lock).slot: Stamp(*lock) for lock in locks}
+
+    def add(
+        self, holder: Descriptor, others: list[Entry], size: int = MIB, *, is_credited: bool = False
+    ) -> Entry:
+        """Enter this process in a slot that none of the `others` has, if there is one left."""
+        taken, first = {entry.slot for entry in others}, int.from_bytes(os.urandom(2), "big")
+        slots = ((first + step) % _SLOTS for step in range(_SLOTS))
+        start = self._start + next((slot for slot in slots if slot not in taken), 0) * _SLOT_BYTES
+        entry = Entry(start + 2 * os.getpid() + is_credited, size // MIB)
+        lock_range(holder, entry.start, entry.length)
+        now = int(time.time()) % _FIGURES or _FIGURES  # A length of 0 would mean "to the end".
+        lock_range(holder, start + _ROW_BYTES + _namespace(), now)
+        return entry
+
+
+def _locks_in(reader: Descriptor, start: int, length: int) -> Iterator[tuple[int, int]]:
+    """The kernel names any one lock of a range, so this asks again on either side of that."""
+    gaps = [(start, start + length)]
+    while gaps:
+        low, high = gaps.pop()
+        if low < high and (lock := first_lock_in(reader, low, high - low)):
+            yield lock
+            gaps += [(low, lock[0]), (lock[0] + lock[1] if lock[1] else high, high)]
+
+
+def _namespace() -> int:
+    return processes.namespace() % _FIGURES

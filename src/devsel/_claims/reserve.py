@@ -1,0 +1,102 @@
+"""Taking a reservation.
+
+Shared locks exclude nobody, so a job cannot lock a book while it adds up. It publishes its entry
+first, reads the book again, and withdraws if the sum is too much. Of two jobs that race, the later
+one always sees the earlier, so no gate is needed for that.
+"""
+
+from __future__ import annotations
+
+from devsel._claims.book import Book
+from devsel._claims.claim import Lease, Lock
+from devsel._claims.directory import UnusableError, is_marked, lock_marks, lock_range
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from devsel._claims.book import Entry
+    from devsel._claims.descriptor import Descriptor
+    from devsel._claims.ledger import Ledger
+    from devsel._claims.room import Admission
+    from devsel._device import Device
+
+
+def reserve(
+    ledger: Ledger, device: Device, tiles: Sequence[Device], admission: Admission
+) -> Lock | None:
+    """None if another job has come in between. `tiles` are those of a whole card."""
+    opened: list[Descriptor] = []
+    lock = None
+    try:
+        # The files are a claim's, but shared. They stop a claim that has looked at the marks
+        # already, and a tile's claim shares its card's file.
+        files = {name for each in (device, *tiles) for name in ledger.names(each).files}
+        if _is_sheltered(ledger, device) or ledger.lock_files(dict.fromkeys(files, True), opened):
+            opened.append(ledger.directory.new_holder())
+            lease = _publish(ledger, device, admission, opened[-1])
+            lock = Lock(lease, opened) if lease else None
+    except UnusableError as fault:
+        ledger.faults[device] = fault
+    except OSError as error:
+        raise UnusableError(
+            f"reserve= needs range locks on {ledger.directory}, which this system refuses: "
+            f"{error.strerror}. Set DEVSEL_LOCK_DIR to a local directory, or pick with free."
+        ) from None
+    finally:
+        for descriptor in opened if lock is None else ():
+            descriptor.close()
+    return lock
+
+
+def hold_with_ancestors(ledger: Ledger, holder: Descriptor, leases: Sequence[Lease]) -> bool:
+    """Keep the ancestors' reservations standing, in case they end first. False if one has ended.
+
+    The locks are the very same ranges, so a reader finds each entry only once.
+    """
+    reservations = [(lease, lease.entry) for lease in leases if lease.entry]
+    for lease, entry in reservations:
+        lock_range(holder, entry.start, entry.length)
+        lock_marks(holder, lease.marks - {lease.token})
+    if not ledger.still_stand(leases):
+        return False
+    for lease, _ in reservations:
+        lock_marks(holder, {lease.token, *lease.seal})
+    return True
+
+
+def _publish(
+    ledger: Ledger, device: Device, admission: Admission, holder: Descriptor
+) -> Lease | None:
+    ancestors, names = ledger.leases_on(device), ledger.names_to_reserve(device)
+    book, others = Book("reservation", names.name), ledger.reservations(device)
+    entry = book.add(holder, others, admission.size, is_credited=admission.is_credited(others))
+    depth = 0 if ledger.parents_reservation(device) else names.depth + 1
+    lease = Lease.new(ledger.names(device).key, depth, entry)
+    lock_marks(holder, lease.marks)
+    if not is_still_admitted(ledger, device, admission, holder, entry):
+        return None
+    if not hold_with_ancestors(ledger, holder, ancestors):
+        return None
+    lock_marks(holder, lease.seal)
+    return lease
+
+
+def is_still_admitted(
+    ledger: Ledger, device: Device, admission: Admission, holder: Descriptor, entry: Entry
+) -> bool:
+    """The second read. It goes through `holder`, which hides this job's own entry and marks."""
+    names = ledger.names_to_reserve(device)
+    others = ledger.reservations(device, holder)
+    if any(other.slot == entry.slot for other in others) or admission.room(others) < entry.size:
+        return False
+    if _is_sheltered(ledger, device):
+        return True
+    # Reservers set a claim's marks too. Only the seal, of one that was admitted, tells them apart.
+    rivals = names.rivals - names.marks if is_marked(holder, names.seal) else names.rivals
+    return not any(is_marked(holder, name) for name in rivals)
+
+
+def _is_sheltered(ledger: Ledger, device: Device) -> bool:
+    """Whether other claims are kept out already, by this process's or by a parent's reservation."""
+    return ledger.is_own(device) or ledger.parents_reservation(device) is not None

@@ -1,0 +1,135 @@
+"""`devsel queue`: who holds what, and who waits."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from devsel._cli.survey import survey
+from devsel._host import processes
+from devsel._process import report
+from devsel._text import counted, listed, printable, size
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from devsel._claims.book import Tenure
+    from devsel._claims.queue import Waiter
+    from devsel._cli.survey import Row
+    from devsel._device import Device
+
+_WORDS: dict[Tenure, str] = {"claim": "claimed", "share": "shared"}
+
+
+@dataclass
+class Job:
+    """A holder, with its figures added up over its devices. What is unknown is None."""
+
+    pid: int | None
+    tenure: Tenure
+    seconds: int | None
+    devices: list[Device] = field(default_factory=list)
+    reserved: int | None = None
+    used: int | None = None
+
+
+def queue(*, as_json: bool) -> int:
+    found = survey(None, everything=False, with_tiles=True)
+    report.warn(found.problems)
+    jobs = _jobs(found.rows)
+    if as_json:
+        holders = [
+            _about(job.pid, job.seconds)
+            | {"devices": list(map(str, job.devices)), "reserved": job.reserved, "used": job.used}
+            for job in jobs
+        ]
+        waiters = [_about(w.pid, w.seconds) | {"selector": w.selector} for w in found.waiters]
+        print(json.dumps({"holders": holders, "waiters": waiters}, indent=2))
+    else:
+        _draw(jobs, found.waiters)
+    return 0
+
+
+def _jobs(rows: list[Row]) -> list[Job]:
+    jobs: dict[object, Job] = {}
+    # Under Intel's FLAT hierarchy a card has no row, and its holder shows only on the tiles.
+    placed = {holder.pid for row in rows for holder in row.holders if holder.is_on_this_device}
+    for row in rows:
+        used = row.memory_by_holder()
+        for holder in (h for h in row.holders if h.is_on_this_device or h.pid not in placed):
+            key = (holder.pid, holder.tenure) if holder.pid else id(holder)
+            job = jobs.setdefault(key, Job(holder.pid, holder.tenure, holder.seconds))
+            if holder.size:
+                job.reserved = (job.reserved or 0) + holder.size
+            if row.device in job.devices:  # A pool has a reservation for each of its workers.
+                continue
+            job.devices.append(row.device)
+            if used is not None and holder.pid:
+                job.used = (job.used or 0) + used.get(holder.pid, 0)
+    return list(jobs.values())
+
+
+def _about(pid: int | None, seconds: float | None) -> dict[str, Any]:
+    words = processes.arguments(pid) if pid else []
+    return {
+        "pid": pid,
+        "user": processes.user(pid) if pid else None,
+        "command": shlex.join(words) or None,
+        "seconds": None if seconds is None else int(seconds),
+    }
+
+
+def _draw(jobs: list[Job], waiters: list[Waiter]) -> None:
+    from devsel._cli.table import console
+
+    out = console()
+    holding = [
+        (
+            listed(job.devices),
+            size(job.reserved) if job.reserved else _WORDS[job.tenure],
+            "-" if job.used is None else size(job.used),
+            *_who(job.pid, job.seconds),
+        )
+        for job in jobs
+    ]
+    waiting = [
+        (str(place), waiter.selector or "-", *_who(waiter.pid, waiter.seconds))
+        for place, waiter in enumerate(waiters, start=1)
+    ]
+    about = ("For", "User", "PID", "Command")
+    out.print(f"Holding: {counted(len(jobs), 'job') if jobs else 'nobody'}", style="bold")
+    if jobs:
+        out.print(_table(("Devices", "Reserved", "Used", *about), holding))
+    out.print(f"\nWaiting: {counted(len(waiters), 'job') if waiters else 'nobody'}", style="bold")
+    if waiters:
+        out.print(_table(("Place", "Selector", *about), waiting))
+
+
+def _who(pid: int | None, seconds: float | None) -> tuple[str, str, str, str]:
+    """The cells that holders and waiters both have."""
+    age = "-" if seconds is None else _clock(max(int(seconds), 0))
+    if pid is None:
+        return age, "-", "-", "(in another container, or ended before its children)"
+    words = processes.job_in(processes.arguments(pid)) or [""]
+    command = shlex.join([os.path.basename(words[0]), *words[1:]])
+    return age, processes.user(pid) or "-", str(pid), command
+
+
+def _clock(seconds: int) -> str:
+    return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+
+def _table(headers: tuple[str, ...], rows: list[Any]) -> Table:
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        may_fold = header in ("Devices", "Selector", "Command")
+        table.add_column(header, no_wrap=not may_fold, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return table

@@ -1,0 +1,148 @@
+"""The part of an attempt that is particular to `reserve=`: how much, and is there room for it."""
+
+from __future__ import annotations
+
+import os
+
+from devsel._claims.book import MIB
+from devsel._claims.room import Admission, whole_mebibytes
+from devsel._device import Load, Process
+from devsel._errors import NoDeviceError
+from devsel._host import processes
+from devsel._selector.pick import IDLE_PERCENT, Room, is_idle
+from devsel._text import counted, listed
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from devsel._claims.book import Entry
+    from devsel._claims.claim import Lock
+    from devsel._claims.ledger import Ledger
+    from devsel._device import Device
+    from devsel._resolver.inventory import Inventory
+    from devsel._resolver.request import Context, Request
+    from devsel._selector.match import Match
+    from devsel._selector.pick import Facts
+    from devsel._selector.sizes import Amount
+
+# A driver's own use grows a little with each job, which must not keep out the last of 100/N.
+_SHARED_OUT = 0.995
+
+
+class Reserving:
+    """One attempt's reservations. `ledger` is None if nobody has made the lock directory yet."""
+
+    def __init__(
+        self, facts: Facts, ledger: Ledger | None, request: Request, context: Context
+    ) -> None:
+        self._facts = facts
+        self._ledger = ledger
+        self._request = request
+        self._context = context
+        self._admissions: dict[Device, Admission] = {}
+
+    def find_rooms(self, match: Match, amount: Amount) -> dict[Device, Room]:
+        """The room on each candidate. Raise if too few of them could ever hold the amount."""
+        rooms = {device: self._room(device, amount) for device in match.candidates}
+        if sum(room.can_ever_fit for room in rooms.values()) >= match.fewest:
+            return rooms
+        needed = listed(dict.fromkeys(f"{room.needed // MIB:,} MiB" for room in rooms.values()))
+        jobs = self._request.jobs_per_device
+        limits = [
+            f"{device} can give {room.most // MIB:,} MiB at most"
+            if device.total_memory
+            else f"the memory of {device} is unknown"
+            for device, room in rooms.items()
+            if not room.can_ever_fit
+        ]
+        raise NoDeviceError(
+            f"it needs {counted(match.fewest, 'device')} with room for {needed}"
+            f"{f' ({jobs} workers)' if jobs > 1 else ''}, and {listed(limits, 8)}"
+        )
+
+    def reserve(self, ledger: Ledger, device: Device) -> Lock | None:
+        """One job's reservation, or None if another job has come in between."""
+        from devsel._claims.reserve import reserve
+
+        tiles = [
+            part
+            for part in self._context.inventory.of(device.backend)
+            if part.placement.card == device.placement.card and not device.placement.part
+        ]
+        return reserve(ledger, device, tiles, self._admissions[device])
+
+    def _room(self, device: Device, amount: Amount) -> Room:
+        load, ledger = self._facts.load(device), self._ledger
+        lease = ledger.parents_reservation(device) if ledger else None
+        parent = lease.entry if lease else None
+        whole = parent.size if parent else _usable_memory(device, load)
+        size = whole_mebibytes(amount.octets) or _percentage(amount.percent, whole)
+        capacity = self._left_by(parent, load) if parent else int(device.total_memory or 0)
+        admission = Admission(size, capacity, load, is_own_job=self._request.purpose == "use")
+        self._admissions[device] = admission
+
+        others = ledger.reservations(device) if ledger else []
+        spare = admission.room(others)
+        # Nobody will give anything back on an idle device, nor will this process's own use().
+        is_unused = not others and load.processes == () and is_idle(device, self._facts)
+        own = (
+            self._context.claim_of_use.reservations_on(device) if self._context.claim_of_use else []
+        )
+        stays = sum(entry.size for entry in others if entry.start in [each.start for each in own])
+        return Room(
+            size,
+            size * self._request.jobs_per_device,
+            spare=spare,
+            most=spare if is_unused else capacity - stays,
+            reserved=sum(entry.size for entry in others),
+            reservations={entry.start for entry in others},
+            is_own=bool(own) and self._request.purpose == "use",
+        )
+
+    def _left_by(self, parent: Entry, load: Load) -> int:
+        """A parent's reservation, less what the processes between it and this one have taken."""
+        line = list(processes.lineage(os.getpid()))
+        if not (parent.is_credited and processes.is_in_first_namespace() and parent.pid in line):
+            return parent.size
+        above = line[self._request.purpose == "use" : line.index(parent.pid) + 1]
+        return parent.size - sum(p.memory or 0 for p in load.processes or () if p.pid in above)
+
+
+def confirmed(loads: Mapping[Device, Load], inventory: Inventory) -> dict[Device, Load]:
+    """The loads again, with the smaller of each figure that makes room.
+
+    A driver gives the free memory and the processes at different moments. What a job allocated in
+    between would count both as free and as allocated.
+    """
+    again = inventory.loads(device for device, load in loads.items() if load.processes)
+    return {device: _smaller(loads[device], load) for device, load in again.items()}
+
+
+def _smaller(first: Load, second: Load) -> Load:
+    before, after = ({p.pid: p.memory or 0 for p in e.processes or ()} for e in (first, second))
+    frees = (load.free_memory for load in (first, second))
+    return Load(
+        free_memory=min((free for free in frees if free is not None), default=None),
+        used_memory=second.used_memory,
+        utilization=second.utilization,
+        processes=[
+            Process(pid, memory=min(before.get(pid, 0), after.get(pid, 0)))
+            for pid in before | after
+        ],
+        exclusive=second.exclusive,
+        prohibited=second.prohibited,
+    )
+
+
+def _usable_memory(device: Device, load: Load) -> int:
+    """What would be free on the device if it were idle: a driver or a desktop keeps some."""
+    total = int(device.total_memory or 0)
+    if load.free_memory is None:
+        return total
+    accounted_for = load.free_memory + sum(process.memory or 0 for process in load.processes or ())
+    return min(total, max(accounted_for, total * (100 - IDLE_PERCENT) // 100))
+
+
+def _percentage(percent: float, whole: int) -> int:
+    return max(int(whole * _SHARED_OUT * percent / 100) // MIB, 1) * MIB
