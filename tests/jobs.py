@@ -1,6 +1,7 @@
 """Jobs that hold devices, or wait for them."""
 
 import glob
+import re
 import sys
 
 from rig.host import next_value
@@ -47,3 +48,37 @@ def orphaning(host, prefix, child):
     launcher = host.start(*prefix, sys.executable, "-c", code, *child, stdin=-1)
     assert launcher.wait() == 0
     return launcher
+
+
+# Each line on its stdin is GiB to allocate, and each line on its stdout says that it has done so.
+_ALLOCATING = """
+import sys, witness
+witness.report()
+kept = []
+for line in sys.stdin:
+    kept.append(witness.allocate(float(line)))
+    witness.report("allocated")
+"""
+
+
+def allocating(host, *prefix, **options):
+    """A job, behind `prefix` such as `devsel run ... --`, that allocates when it is told to."""
+    job = host.start(*prefix, sys.executable, "-c", _ALLOCATING, stdin=-1, **options)
+    job.seen = next_value(job)
+    return job
+
+
+def allocate(job, gibibytes):
+    print(gibibytes, file=job.stdin, flush=True)
+    assert next_value(job) == "allocated"
+
+
+def queue(host):
+    return host.devsel("queue", "--json").json
+
+
+def spare(host, device):
+    """The whole GiB that could be reserved on a device now, as `explain` or its error gives it."""
+    result = host.devsel("explain", f"{device},reserve=1M", status=None)
+    number, unit = re.search(r"([\d.]+) (.iB) to spare", result.stdout + result.stderr).groups()
+    return round(float(number)) if unit == "GiB" else 0

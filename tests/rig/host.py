@@ -23,6 +23,7 @@ PATIENCE = 180  # seconds, after which a process counts as hung
 _OURS = ("DEVSEL", "_DEVSEL", "CUDA_", "HIP_", "ROCR_", "ZE_", "ONEAPI_", "SYCL_", "JAX_", "OCL_")
 _OURS += ("SLURM_", "LOCAL_", "OMPI_", "MPI_", "PALS_", "FLUX_", "PYTEST_", "PYTHON", "NO_COLOR")
 _OURS += ("NVIDIA_", "SLURMD_", "TOY_", "PMI_", "MV2_", "MVP_", "TORCHELASTIC_")
+_OURS += ("PYTORCH_", "XLA_", "CUPY_", "TF_")
 
 _MOUNT = """
 tree=$1 preload=$2; shift 2

@@ -124,6 +124,11 @@ def require_namespaces():
         ) from None
 
 
+def require_host_pids():
+    if os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC:
+        raise Unavailable("needs the host's own PID namespace, as outside a container")
+
+
 def slurm():
     """A script that runs a command beside a private Slurm cluster."""
     path = f"{os.environ['PATH']}:/usr/sbin"

@@ -200,7 +200,7 @@ def test_a_waiting_child_competes_with_all_once_its_parent_lets_go(on):
     eventually(lambda: is_free(host, "3,free"))
     stranger = holding(host, "3,free")
     child.send_signal(signal.SIGCONT)
-    eventually(lambda: ticket.read_text() == f"cuda-{UUIDS[3]}")
+    eventually(lambda: f"cuda-{UUIDS[3]}" in ticket.read_text().split())
     finish(stranger)
     assert next_value(child) == {"cuda": [CUDA[3]]}
     assert not is_free(host, "3,free")

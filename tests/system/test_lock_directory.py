@@ -39,7 +39,7 @@ def test_the_stored_format(on):
         "1",
         str(waiter.pid),
     ]
-    assert ticket.read_text() == "xpu-0000:18:00.0+\nxpu-0000:18:00.0+1"
+    assert ticket.read_text() == "selector=xpu:0.1%2Cfree\nxpu-0000:18:00.0+\nxpu-0000:18:00.0+1"
     finish(job)
     with open(host.locks / f"cuda-{UUIDS[0]}.lock") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -30,6 +30,11 @@ def test_auto_on_a_mac_is_mps_and_is_claimed(on):
     assert "devsel.BusyError" in result.stderr
 
 
+def test_reserve_is_a_clear_error_where_there_are_no_range_locks(on):
+    error = on("none").python(f"{MAC}    devsel.use('auto:reserve=1G')", status=1).stderr
+    assert "DevselError: reserve= needs a kind of lock that only Linux has." in error
+
+
 def test_windows_hides_with_a_value_and_runs_the_command_as_a_child(on):
     result = on("none").python(
         f"""{WINDOWS}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs import finish, holding, orphaning, waiters, waiting
+from jobs import finish, holding, is_free, orphaning, queue, waiters, waiting
 from rig import supplies
 from rig.host import next_value
 from rig.machines import CUDA, IDLE, ROCM, Machine
@@ -164,6 +164,48 @@ def test_waiters_stand_in_one_queue(on, pair):
     assert next_value(large) == cards(0, 1)
     finish(large)
     assert (next_value(small), waiters(host)) == (cards(0), [])
+
+
+def test_the_release_and_reservations_exclude_each_other_even_after_a_cleaner(on, released):
+    host = on(replace(Machine(IDLE), intel={"cards": 2, "tiles": 2}))
+    for selector in ("cuda:0", "xpu:0", "xpu:1.0"):
+        holding(host, f"{selector},reserve=1G")
+    old = host.start(
+        released.devsel, "run", "cuda:1,free", "--", "sh", "-c", "echo {}; cat", stdin=-1
+    )
+    next_value(old)
+    for _ in range(2):
+        asked = "cuda:0", "xpu:0.1", "xpu:1", "xpu:1.0", "xpu:1.1"
+        assert [each for each in asked if released.is_free(host, f"{each},free")] == ["xpu:1.1"]
+        assert not is_free(host, "cuda:1,reserve=1G")
+        for file in host.locks.iterdir():
+            file.unlink()
+    finish(old)
+    assert is_free(host, "cuda:1,reserve=1G")
+
+
+def test_the_release_and_reservers_stand_in_one_queue(on, released):
+    host = on("nvidia-two")
+    holder = holding(host, "0,reserve=1G")
+    old = waiting(host, "0,free", python=released.python)
+    new = waiting(host, "0,1,reserve=1G,count=2")
+    assert [(w["pid"], w["selector"]) for w in queue(host)["waiters"]] == [
+        (old.pid, None),
+        (new.pid, "gpu:0,1,reserve=1G,count=2"),
+    ]
+    assert not released.is_free(host, "1,free")
+    finish(holder)
+    assert next_value(old) == cards(0)
+    assert [(h["pid"], h["seconds"]) for h in queue(host)["holders"]] == [(old.pid, None)]
+    finish(old)
+    assert next_value(new) == cards(0, 1)
+
+
+def test_the_releases_child_runs_inside_a_reservation_but_cannot_take_the_card(on, released):
+    host, outer = on("nvidia-two"), ("run", "1,reserve=6G", "--")
+    result = host.devsel(*outer, released.python, host.script(REPORT))
+    assert (result.value, result.stderr) == ([cards(1), [CUDA[1]], "cuda:0"], "")
+    host.devsel(*outer, released.devsel, "run", "free", "--", "true", status=75)
 
 
 DESCRIBE = """

@@ -52,6 +52,15 @@ def nvidia(on):
     return Cluster(on("nvidia-idle"), "nvidia-idle")
 
 
+def test_a_submitters_cap_does_not_follow_its_job(nvidia):
+    result = nvidia.run("""
+        echo 'env | grep -c "^CUPY_\\|^XLA_\\|^_DEVSEL_CAP" || true' > count.sh
+        echo 'import os; os.system("sh count.sh")' > count.py
+        devsel run 7,reserve=6G -- sh -c 'python count.py; srun -Q --gres=gpu:1 python count.py'
+    """)
+    assert result.stdout.split() == ["3", "0"]
+
+
 def test_tasks_that_slurm_has_bound_keep_all_their_cards(cluster):
     result = cluster.run("""
         export DEVSEL=gpu:rank

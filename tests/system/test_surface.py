@@ -22,6 +22,7 @@ SIGNATURES = {
     "devices": "(selector=None)",
     "resolve": "(selector, *, layer=None)",
     "claim": "(selector, *, wait=None, layer=None)",
+    "on": "(selector, *, wait=None, layer=None, bind_cpus=None)",
     "register_backend": "(backend)",
     "Device": "(backend, index, *, subindex=None, name=None, uuid=None, pci=None, "
     "total_memory=None, integrated=None)",
@@ -39,7 +40,8 @@ SIGNATURES = {
     "Backend.load": "(self, devices, env)",
 }
 MEMBERS = {
-    "Selection": "changes device devices environ memory to_dpctl to_jax to_torch torch_name",
+    "Selection": "changes device devices environ memory reserved "
+    "to_dpctl to_jax to_torch torch_name",
     "Backend": "devices hide load present select started torch_type variables",
     "DevicePoolExecutor": "devices map shutdown submit",
 }
@@ -53,17 +55,19 @@ ERRORS = {
 }
 FLAGS = {  # With the words that they take.
     "list": "--all --watch --json",
-    "run": "--wait --layer --bind-cpus --guard runtime driver keep warn off",
-    "each": "--wait --layer --bind-cpus --guard --keep-going runtime driver keep warn off",
+    "run": "--wait --claim --no-cap --layer --bind-cpus --guard runtime driver keep warn off",
+    "each": "--wait --claim --no-cap --layer --bind-cpus --guard --keep-going "
+    "runtime driver keep warn off",
+    "queue": "--json",
     "explain": "--layer runtime driver",
     "env": "--layer --shell --json runtime driver sh bash zsh fish powershell cmd dotenv",
     "doctor": "--json --python",
     "completion": "bash zsh fish powershell",
 }
-VARIABLES = "BIND_CPUS GUARD LAYER LOCK_DIR PROBE_TIMEOUT RESPAWN VERBOSE WAIT"
+VARIABLES = "BIND_CPUS CAP GUARD LAYER LOCK_DIR PROBE_TIMEOUT RESPAWN VERBOSE WAIT"
 DEVICE_KEYS = (
     "selector backend index subindex name uuid pci total_memory integrated "
-    "free_memory used_memory utilization processes claimed claimed_by hidden_by"
+    "free_memory used_memory utilization processes claimed claimed_by reserved_memory hidden_by"
 )
 
 

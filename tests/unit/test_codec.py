@@ -52,7 +52,7 @@ RELEASED = {
     "_seen_by": "LOCAL_RANK=1/2",
     "_own": 0,
 }
-ADDED_SINCE = {"_guard": "warn", "_origin": None}
+ADDED_SINCE = {"_guard": "warn", "_origin": None, "_reserved": None, "_cap": None}
 DEVICES = [
     card(0, total_memory=1 << 30, integrated=True, entry="0", group="g"),
     card(1, state="lost", fault="it does not answer"),
@@ -86,7 +86,7 @@ def test_the_stamp_and_the_marshal_version_are_those_of_the_release():
 
 
 def test_keys_that_a_later_release_adds_are_passed_over():
-    later = copy.deepcopy(RELEASED) | {"_reserved": 1}
+    later = copy.deepcopy(RELEASED) | {"_later": 1}
     later["_devices"][0][1]["arch"] = "x"
     assert encode(last_plan(env_with(later))) == RELEASED | ADDED_SINCE
 
@@ -143,6 +143,7 @@ def replaced(value, path, new):
 def test_a_record_with_any_field_replaced_is_refused_or_can_be_used(wrong):
     refusals = 0
     record = RELEASED | {"_guard": "keep", "_origin": ("7.0", {"ZE_AFFINITY_MASK": "2"})}
+    record |= {"_reserved": 1 << 30, "_cap": "7b30"}
     for path in places(record):
         env = env_with(replaced(record, path, wrong))
         refusals += has_damaged_record(env)

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from devsel import SelectorError
 from devsel._selector import parse
 
+SIZES = "Write one such as reserve=6G, reserve=512M or reserve=25%."
+
 
 @pytest.mark.parametrize(
     ("typed", "meant"),
@@ -37,6 +39,11 @@ from devsel._selector import parse
         ("c3:00.0", "gpu:0000:c3:00.0"),
         ("cuda:count=2,free,mem=20 GiB,0-3", "cuda:0-3,mem=20G,free,count=2"),
         ("mem=1.5gb", "gpu:mem=1536M"),
+        ("CUDA: Reserve = 6 GB ", "cuda:reserve=6G"),
+        ("count=2,reserve=1.5gib,0-3", "gpu:0-3,reserve=1536M,count=2"),
+        ("reserve=25 %", "gpu:reserve=25%"),
+        ("auto:reserve=12.50\uff05", "auto:reserve=12.5%"),
+        ("reserve=100%", "gpu:reserve=100%"),
         ("xpu:name = Arc(TM) A770", "xpu:name=arc tm a770"),
         ("cuda:2;xpu:0; | cpu", "cuda:2;xpu:0|cpu"),
         ("auto:count=2", "auto:count=2"),
@@ -75,7 +82,40 @@ def test_a_selector_as_people_type_it_reads_as_the_clean_one(typed, meant):
         ("0,,1", "  ^", "something is missing here", "Add it, or remove the punctuation."),
         ("cuda|", "     ^", "something is missing here", "Add it, or remove the punctuation."),
         ("cuda:-1", "     ^^", "-1 stands alone", "Write cpu to have no accelerator."),
-        ("free,best", "     ^^^^", "free already picks", "Keep one of free, best and rank."),
+        (
+            "free,best",
+            "     ^^^^",
+            "free already picks",
+            "Keep one of free, best, rank and reserve=.",
+        ),
+        ("reserve=6", "        ^", "reserve= needs a number and a unit", SIZES),
+        ("reserve=0.25", "        ^^^^", "reserve= needs a number and a unit", SIZES),
+        (
+            "reserve=101%",
+            "        ^^^^",
+            "reserve= needs a percentage above 0 and up to 100",
+            SIZES,
+        ),
+        ("reserve=%", "        ^", "reserve= needs a percentage above 0 and up to 100", SIZES),
+        (
+            "reserve=0G",
+            "        ^^",
+            "reserve= must be above 0",
+            "To reserve nothing, pick with best.",
+        ),
+        ("reserved=6G", "^^^^^^^^", "unknown setting 'reserved'", "Did you mean 'reserve'?"),
+        (
+            "cuda:reserve:6G",
+            "     ^^^^^^^^^^",
+            "unknown word 'reserve:6g'",
+            "Write one such as reserve=6G or reserve=25%.",
+        ),
+        (
+            "rank,reserve=6G",
+            "     ^^^^^^^^^^",
+            "rank already picks",
+            "Keep one of free, best, rank and reserve=.",
+        ),
         ("count=0", "      ^", "count= must be at least 1", "Write cpu to have no accelerator."),
         ("memory=2G", "^^^^^^", "unknown setting 'memory'", "Did you mean 'mem'?"),
         (

@@ -14,8 +14,9 @@ is one more lock, which jobs hold in turn while they choose.
 
 ledger      what one request sees of the claims and the queue, and taking a claim
 reserve     taking a reservation; `room` has the rule that admits one
-claim       the locks that this process holds, and their names
-book        the entries of the jobs on a device
+claim       the locks that this process holds
+lease       a device's lock names, and the leases
+book        reading and writing the entries of a device; `entry` has what one says
 queue       the order of the waiters
 directory   the lock directory, in which other users may have put anything
 descriptor  file descriptors that stay out of the program's way

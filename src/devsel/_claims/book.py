@@ -1,9 +1,4 @@
-"""Books: lists of the jobs on a device, which the kernel keeps and which end with those jobs.
-
-An entry is a shared lock on a range of the lock directory's bytes, above those of the marks. The
-range's start and its length carry the figures, so an entry appears and goes in one step, and any
-user can read it. docs/lock-format.md has the layout.
-"""
+"""Books: lists of the jobs on a device, which the kernel keeps and which end with those jobs."""
 
 from __future__ import annotations
 
@@ -11,60 +6,28 @@ import os
 import time
 
 from devsel._claims.directory import first_lock_in, lock_range
+from devsel._claims.entry import FIGURES, MIB, SLOT_BYTES, SLOTS, Entry
 from devsel._host import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import Final, Literal, TypeAlias
+    from typing import Final
 
     from devsel._claims.descriptor import Descriptor
+    from devsel._claims.entry import Tenure
 
-    # A job has a device to itself, runs beside other jobs without any right, or has reserved.
-    Tenure: TypeAlias = Literal["claim", "share", "reservation"]
-
-MIB = 1 << 20
 _FIRST_BYTE = 1 << 62
 _BOOKS = (1 << 26) - 5  # A prime, so that names which differ a little never get the same book.
-_SLOTS = 1 << 10
-_FIGURES = 1 << 24  # Each of a lock's two figures lies below this.
-_SLOT_BYTES = 2 * _FIGURES
-_ROW_BYTES = _SLOTS * _SLOT_BYTES  # A book is a row of entries, and then a row of their stamps.
-
-
-class Entry:
-    """One job's line in a book, as the range that it has locked."""
-
-    def __init__(self, start: int, length: int) -> None:
-        self.start: Final = start
-        self.length: Final = length
-
-    @property
-    def slot(self) -> int:
-        return self.start // _SLOT_BYTES % _SLOTS
-
-    @property
-    def pid(self) -> int:
-        """The holder, as its own PID namespace numbers it."""
-        return self.start % _SLOT_BYTES // 2
-
-    @property
-    def is_credited(self) -> bool:
-        """Whether what the driver lists for `pid` and its descendants is part of `size`."""
-        return bool(self.start % 2)
-
-    @property
-    def size(self) -> int:
-        """The bytes that a reservation holds."""
-        return self.length * MIB
+_ROW_BYTES = SLOTS * SLOT_BYTES  # A book is a row of entries, and then a row of their stamps.
 
 
 class Stamp:
     """Where and when an entry was made. Only messages and tables need this."""
 
     def __init__(self, start: int, length: int) -> None:
-        self.is_from_this_namespace: Final = start % _SLOT_BYTES == _namespace()
-        self.seconds_ago: Final = (int(time.time()) - length) % _FIGURES
+        self.is_from_this_namespace: Final = start % SLOT_BYTES == _namespace()
+        self.seconds_ago: Final = (int(time.time()) - length) % FIGURES
 
 
 class Book:
@@ -93,11 +56,11 @@ class Book:
     ) -> Entry:
         """Enter this process in a slot that none of the `others` has, if there is one left."""
         taken, first = {entry.slot for entry in others}, int.from_bytes(os.urandom(2), "big")
-        slots = ((first + step) % _SLOTS for step in range(_SLOTS))
-        start = self._start + next((slot for slot in slots if slot not in taken), 0) * _SLOT_BYTES
+        slots = ((first + step) % SLOTS for step in range(SLOTS))
+        start = self._start + next((slot for slot in slots if slot not in taken), 0) * SLOT_BYTES
         entry = Entry(start + 2 * os.getpid() + is_credited, size // MIB)
         lock_range(holder, entry.start, entry.length)
-        now = int(time.time()) % _FIGURES or _FIGURES  # A length of 0 would mean "to the end".
+        now = int(time.time()) % FIGURES or FIGURES  # A length of 0 would mean "to the end".
         lock_range(holder, start + _ROW_BYTES + _namespace(), now)
         return entry
 
@@ -113,4 +76,4 @@ def _locks_in(reader: Descriptor, start: int, length: int) -> Iterator[tuple[int
 
 
 def _namespace() -> int:
-    return processes.namespace() % _FIGURES
+    return processes.namespace() % FIGURES

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from devsel import _host
 from devsel._claims.book import Book
-from devsel._claims.claim import Names
-from devsel._claims.ledger import TENURES
+from devsel._claims.entry import TENURES
+from devsel._claims.lease import Names
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-    from devsel._claims.book import Tenure
+    from devsel._claims.entry import Tenure
     from devsel._claims.ledger import Ledger
     from devsel._device import Device
 

@@ -7,20 +7,21 @@ import sys
 import time
 
 from devsel._claims.book import Book
-from devsel._claims.claim import Claim, Lease, Lock, Names, enclosing_keys, lock_key
+from devsel._claims.claim import Claim, Lock
 from devsel._claims.directory import UnusableError, is_marked, lock_marks, try_lock
+from devsel._claims.entry import TENURES
+from devsel._claims.lease import Lease, Names, enclosing_keys, lock_key
 from devsel._claims.queue import Queue
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable, Mapping, Sequence
 
-    from devsel._claims.book import Entry, Tenure
     from devsel._claims.descriptor import Descriptor
     from devsel._claims.directory import Directory
+    from devsel._claims.entry import Entry
     from devsel._device import Device, Obstacle
 
-TENURES: tuple[Tenure, ...] = ("claim", "reservation", "share")
 _GATE_PATIENCE = 0.5  # seconds
 
 
@@ -146,6 +147,20 @@ class Ledger:
         if self._gate is not None:
             self._gate.close()
             self._gate = None
+
+    def take(self, attempts: Iterable[tuple[Device, Lock | None]]) -> Claim | Device:
+        """A claim with every lock of `attempts`, or else none and the first device that refused."""
+        claim = Claim()
+        try:
+            for device, lock in attempts:
+                if lock is None:
+                    claim.release()
+                    return device
+                claim.locks.append(lock)
+        except BaseException:
+            claim.release()
+            raise
+        return claim
 
     def claim(self, device: Device) -> Lock | None:
         """None if another job has the device, or if its lock files are unusable."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 
-from devsel._claims.claim import escape
 from devsel._claims.directory import UnusableError, is_named, try_lock
+from devsel._claims.lease import escape
 from devsel._host import processes
 from devsel._text import is_number
 

@@ -8,15 +8,16 @@ one always sees the earlier, so no gate is needed for that.
 from __future__ import annotations
 
 from devsel._claims.book import Book
-from devsel._claims.claim import Lease, Lock
+from devsel._claims.claim import Lock
 from devsel._claims.directory import UnusableError, is_marked, lock_marks, lock_range
+from devsel._claims.lease import Lease
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from devsel._claims.book import Entry
     from devsel._claims.descriptor import Descriptor
+    from devsel._claims.entry import Entry
     from devsel._claims.ledger import Ledger
     from devsel._claims.room import Admission
     from devsel._device import Device

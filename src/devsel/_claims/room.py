@@ -11,14 +11,14 @@ from __future__ import annotations
 
 import os
 
-from devsel._claims.book import MIB
+from devsel._claims.entry import MIB
 from devsel._host import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Final
 
-    from devsel._claims.book import Entry
+    from devsel._claims.entry import Entry
     from devsel._device import Load
 
 
@@ -55,6 +55,12 @@ class Admission:
         seen = processes.add_up_under(promised, self._memory)
         allocated = sum(min(size, seen.get(pid, 0)) for pid, size in promised.items())
         return min(unreserved, self._free + allocated - sum(entry.size for entry in others))
+
+    def room_after(self, others: list[Entry]) -> int:
+        """The most that could be reserved once `others` have ended, if nothing else changes."""
+        # A holder whose memory cannot be told may have allocated all that it has reserved.
+        unknown = sum(e.size for e in others if not (e.is_credited and self._knows_pids))
+        return self.room(others) + sum(entry.size for entry in others) + unknown
 
     def is_credited(self, others: list[Entry]) -> bool:
         """Whether the memory of this process and its descendants may be set against the entry.

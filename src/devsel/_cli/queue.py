@@ -16,7 +16,7 @@ from devsel._text import counted, listed, printable, size
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from devsel._claims.book import Tenure
+    from devsel._claims.entry import Tenure
     from devsel._claims.queue import Waiter
     from devsel._cli.survey import Row
     from devsel._device import Device

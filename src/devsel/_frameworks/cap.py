@@ -22,6 +22,7 @@ _TORCH_SETTINGS, _TORCH_LIMIT = "PYTORCH_ALLOC_CONF", "per_process_memory_fracti
 
 def for_reservation(
     reserved: Mapping[Device, int],
+    totals: Mapping[Device, int],
     torch_names: Mapping[Device, str | None],
     env: Environment,
     *,
@@ -32,7 +33,7 @@ def for_reservation(
     A variable binds every device that a process sees, so `with_variables` needs all to be reserved.
     """
     limits = {device: size - min(_CONTEXT, size // 2) for device, size in reserved.items()}
-    least = min(limit / (device.total_memory or limit) for device, limit in limits.items())
+    least = min(limit / max(totals[device], limit) for device, limit in limits.items())
     fraction = max(int(least * 1e6), 1) / 1e6
     undone = taken_back_from(env)
     users = with_changes(env, undone)

@@ -94,7 +94,7 @@ class Busy:
         self,
         *,
         awaited: list[Match],
-        wanted: list[Device],
+        wanted: set[Device],
         own: set[Device],
         reasons: dict[Device, str],
         obstacles: dict[Device, Obstacle],

@@ -7,8 +7,7 @@ import sys
 import time
 
 from devsel._claims import open_ledger
-from devsel._claims.claim import Claim
-from devsel._device import by_backend
+from devsel._device import Device, by_backend
 from devsel._errors import DevselError, NoDeviceError
 from devsel._resolver import Busy, Met, share_of
 from devsel._selector.match import Match
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 
     from devsel._claims.claim import Lock
     from devsel._claims.ledger import Ledger
-    from devsel._device import Device
     from devsel._resolver.request import Context, Request
     from devsel._resolver.reserving import Reserving
     from devsel._selector.match import Verdict
@@ -41,6 +39,7 @@ class Picker:
         self._context = context
         self._facts = Facts(os.getpid(), may_share=not request.claims_alone)
         self._reserving: Reserving | None = None
+        self._wanted_for_room: set[Device] = set()
         self._warnings: list[str] = []
 
     def __enter__(self) -> Picker:
@@ -53,7 +52,7 @@ class Picker:
     def take(self, matches: list[Match]) -> Met | Busy:
         """Pick and lock in one step, all or nothing."""
         self._measure(matches)
-        lockable = [m for m in matches if m.backend != "cpu" and self._request.locks(m.term)]
+        lockable = list(filter(self._is_lockable, matches))
         ledger = self._open_ledger(lockable) if lockable else None
         if ledger is None or self._request.purpose == "look":
             self._look(lockable)
@@ -64,13 +63,17 @@ class Picker:
         finally:
             ledger.leave_gate()
 
+    def _is_lockable(self, match: Match) -> bool:
+        return match.backend != "cpu" and self._request.locks(match.term)
+
     def _measure(self, matches: list[Match]) -> None:
         facts, inventory = self._facts, self._context.inventory
         for match in matches:
             loads = inventory.loads(match.candidates) if match.term.needs_load else {}
             if match.term.amount:
-                from devsel._resolver.reserving import confirmed
+                from devsel._resolver.reserving import Reserving, confirmed
 
+                self._reserving = self._reserving or Reserving(facts, self._request, self._context)
                 loads |= confirmed(loads, inventory)
             facts.loads |= loads
             barred = [device for device in match.candidates if facts.load(device).prohibited]
@@ -117,13 +120,8 @@ class Picker:
         facts, ledger = self._facts, self.ledger
         facts.rooms = {}
         for match in lockable:
-            if match.term.amount:
-                from devsel._resolver.reserving import Reserving
-
-                if not facts.rooms:
-                    self._reserving = Reserving(facts, ledger, self._request, self._context)
-                assert self._reserving
-                facts.rooms |= self._reserving.find_rooms(match, match.term.amount)
+            if self._reserving and match.term.amount:
+                facts.rooms |= self._reserving.find_rooms(match, match.term.amount, ledger)
         if ledger is None:
             return
         facts.obstacles = ledger.obstacles((d for m in lockable for d in m.candidates), facts.rooms)
@@ -168,31 +166,13 @@ class Picker:
                 if not all(could_be_met(match, ledger.faults) for match in picked.awaited):
                     raise next(iter(ledger.faults.values()))  # Waiting would never end.
                 return picked
-            taken = [d for v in picked.verdicts if self._locks(v) for d in self._own_part(v)]
-            result = self._lock_all(taken, ledger)
-            if isinstance(result, Claim):
+            taken = [d for v in picked.verdicts if v.match in lockable for d in self._own_part(v)]
+            result = ledger.take((d, lock) for d in taken for lock in self._locks_on(d, ledger))
+            if not isinstance(result, Device):
                 warnings = self._warnings + self._on_sharing(taken)
                 return Met(picked.verdicts, result, warnings, picked.reserved)
             refused.append(result)
             time.sleep(os.urandom(1)[0] / 256_000)  # Up to 1 ms, to put racers out of step.
-
-    def _locks(self, verdict: Verdict) -> bool:
-        return verdict.match.backend != "cpu" and self._request.locks(verdict.match.term)
-
-    def _lock_all(self, devices: list[Device], ledger: Ledger) -> Claim | Device:
-        """A claim on all of them, or else the first that would not lock."""
-        claim = Claim()
-        try:
-            for device in devices:
-                for lock in self._locks_on(device, ledger):
-                    if lock is None:
-                        claim.release()
-                        return device
-                    claim.locks.append(lock)
-        except BaseException:
-            claim.release()
-            raise
-        return claim
 
     def _locks_on(self, device: Device, ledger: Ledger) -> Iterator[Lock | None]:
         if self._reserving and device in self._facts.rooms:
@@ -225,12 +205,16 @@ class Picker:
         awaited = [
             verdict.match
             for verdict in verdicts
-            if self._locks(verdict) and self._request.insists_on(verdict.match.term)
+            if self._is_lockable(verdict.match) and self._request.insists_on(verdict.match.term)
         ]
         candidates = [(match, device) for match in awaited for device in match.candidates]
+        wanted = {d for match, d in candidates if is_worth_waiting_for(match, d, facts)}
+        # A job's memory may be freed a moment after its reservation, and then looks like a
+        # stranger's. If a waiter let go of the device for that, later jobs would overtake it.
+        self._wanted_for_room |= wanted & facts.rooms.keys()
         return Busy(
             awaited=awaited,
-            wanted=[d for match, d in candidates if is_worth_waiting_for(match, d, facts)],
+            wanted=wanted | (self._wanted_for_room & facts.rooms.keys()),
             own={device for _, device in candidates if self._is_kept_by_this_job(device)},
             reasons=reasons,
             obstacles=facts.obstacles,
@@ -240,10 +224,10 @@ class Picker:
 
     def _is_kept_by_this_job(self, device: Device) -> bool:
         """Whether what is in the way is this job's own, and so outlasts any wait."""
-        held = self._context.claim_of_use or Claim()
-        if held.overlaps(device, "claim") and self._request.purpose != "use":
+        held = self._context.claim_of_use
+        if held and held.overlaps(device, "claim") and self._request.purpose != "use":
             return True
         if device in self._facts.rooms:
             return False
         is_inside_one = self.ledger is not None and self.ledger.parents_reservation(device)
-        return bool(is_inside_one) or held.overlaps(device, "reservation")
+        return bool(is_inside_one or (held and held.overlaps(device, "reservation")))

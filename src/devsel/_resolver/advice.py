@@ -66,7 +66,8 @@ def _advice(terms: list[Term], inventory: Inventory) -> Iterator[str]:
     if len(vendors) > 1:
         meant = dict.fromkeys(inventory.backend_for(t) for t in terms if t.backend == "gpu")
         yield from (f"gpu stands for one vendor, and here that is {name}." for name in meant)
-    others = (t.on_backend(name) for t in terms for name in (*vendors, "gpu") if name != t.backend)
+    unmatched = (term for term in terms if not inventory.can_match(term))
+    others = (term.on_backend(name) for term in unmatched for name in (*vendors, "gpu"))
     if fitting := dict.fromkeys(str(term) for term in others if inventory.can_match(term)):
         yield f"Did you mean {' or '.join(fitting)}?"
     else:

@@ -107,6 +107,11 @@ class Inventory:
             for device, load in zip(own, _registry.get(name).load(own, self.env), strict=True)
         }
 
+    def memory_of(self, device: Device) -> int:
+        """The bytes that its jobs share, or 0 if unknown. Unified memory is the host's."""
+        is_unified = device.total_memory is None and device.integrated
+        return int((self.of("cpu")[0] if is_unified else device).total_memory or 0)
+
     def faults(self, names: Iterable[str]) -> list[str]:
         """Every broken backend that was met so far, and the lost devices of these backends."""
         lost = [d for name in names for d in self.of(name) if d.placement.state == "lost"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from devsel._claims.book import MIB
+from devsel._claims.entry import MIB
 from devsel._claims.room import Admission, whole_mebibytes
 from devsel._device import Load, Process
 from devsel._errors import NoDeviceError
@@ -16,8 +16,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from devsel._claims.book import Entry
     from devsel._claims.claim import Lock
+    from devsel._claims.entry import Entry
     from devsel._claims.ledger import Ledger
     from devsel._device import Device
     from devsel._resolver.inventory import Inventory
@@ -31,35 +31,23 @@ _SHARED_OUT = 0.995
 
 
 class Reserving:
-    """One attempt's reservations. `ledger` is None if nobody has made the lock directory yet."""
+    """One request's reservations. It remembers the terms on which it last saw each device."""
 
-    def __init__(
-        self, facts: Facts, ledger: Ledger | None, request: Request, context: Context
-    ) -> None:
+    def __init__(self, facts: Facts, request: Request, context: Context) -> None:
         self._facts = facts
-        self._ledger = ledger
         self._request = request
         self._context = context
         self._admissions: dict[Device, Admission] = {}
 
-    def find_rooms(self, match: Match, amount: Amount) -> dict[Device, Room]:
-        """The room on each candidate. Raise if too few of them could ever hold the amount."""
-        rooms = {device: self._room(device, amount) for device in match.candidates}
-        if sum(room.can_ever_fit for room in rooms.values()) >= match.fewest:
-            return rooms
-        needed = listed(dict.fromkeys(f"{room.needed // MIB:,} MiB" for room in rooms.values()))
-        jobs = self._request.jobs_per_device
-        limits = [
-            f"{device} can give {room.most // MIB:,} MiB at most"
-            if device.total_memory
-            else f"the memory of {device} is unknown"
-            for device, room in rooms.items()
-            if not room.can_ever_fit
-        ]
-        raise NoDeviceError(
-            f"it needs {counted(match.fewest, 'device')} with room for {needed}"
-            f"{f' ({jobs} workers)' if jobs > 1 else ''}, and {listed(limits, 8)}"
-        )
+    def find_rooms(self, match: Match, amount: Amount, ledger: Ledger | None) -> dict[Device, Room]:
+        """The room on each candidate. Raise if too few of them could ever hold the amount.
+
+        `ledger` is None if the request only looks, and nobody has made the lock directory yet.
+        """
+        rooms = {device: self._room(device, amount, ledger) for device in match.candidates}
+        if sum(room.can_ever_fit for room in rooms.values()) < match.fewest:
+            raise NoDeviceError(self._why_never(match, rooms))
+        return rooms
 
     def reserve(self, ledger: Ledger, device: Device) -> Lock | None:
         """One job's reservation, or None if another job has come in between."""
@@ -72,13 +60,27 @@ class Reserving:
         ]
         return reserve(ledger, device, tiles, self._admissions[device])
 
-    def _room(self, device: Device, amount: Amount) -> Room:
-        load, ledger = self._facts.load(device), self._ledger
+    def _why_never(self, match: Match, rooms: dict[Device, Room]) -> str:
+        if not any(map(self._context.inventory.memory_of, rooms)):
+            return f"nothing can be reserved on {listed(rooms)}, whose memory is unknown"
+        # In MiB, since a card of 24 GiB falls short of that by less than a GiB's last digit.
+        needed = listed(dict.fromkeys(f"{room.needed // MIB:,} MiB" for room in rooms.values()))
+        if (jobs := self._request.jobs_per_device) > 1:
+            needed += f" ({jobs} workers)"
+        limits = listed(
+            f"{device} can give {max(room.most, 0) // MIB:,} MiB at most"
+            for device, room in rooms.items()
+            if not room.can_ever_fit
+        )
+        return f"it needs {counted(match.fewest, 'device')} with room for {needed}, and {limits}"
+
+    def _room(self, device: Device, amount: Amount, ledger: Ledger | None) -> Room:
+        load, total = self._facts.load(device), self._context.inventory.memory_of(device)
         lease = ledger.parents_reservation(device) if ledger else None
         parent = lease.entry if lease else None
-        whole = parent.size if parent else _usable_memory(device, load)
+        whole = parent.size if parent else _usable_memory(total, load)
         size = whole_mebibytes(amount.octets) or _percentage(amount.percent, whole)
-        capacity = self._left_by(parent, load) if parent else int(device.total_memory or 0)
+        capacity = self._left_by(parent, load) if parent else total
         admission = Admission(size, capacity, load, is_own_job=self._request.purpose == "use")
         self._admissions[device] = admission
 
@@ -86,18 +88,18 @@ class Reserving:
         spare = admission.room(others)
         # Nobody will give anything back on an idle device, nor will this process's own use().
         is_unused = not others and load.processes == () and is_idle(device, self._facts)
-        own = (
-            self._context.claim_of_use.reservations_on(device) if self._context.claim_of_use else []
-        )
-        stays = sum(entry.size for entry in others if entry.start in [each.start for each in own])
+        held = self._context.claim_of_use
+        own = {entry.start for entry in held.reservations_on(device)} if held else set()
+        stays = sum(entry.size for entry in others if entry.start in own)
         return Room(
             size,
             size * self._request.jobs_per_device,
             spare=spare,
+            after_holders=admission.room_after(others),
             most=spare if is_unused else capacity - stays,
             reserved=sum(entry.size for entry in others),
             reservations={entry.start for entry in others},
-            is_own=bool(own) and self._request.purpose == "use",
+            is_own=bool(held and self._request.purpose == "use" and (own or held.covers(device))),
         )
 
     def _left_by(self, parent: Entry, load: Load) -> int:
@@ -105,7 +107,9 @@ class Reserving:
         line = list(processes.lineage(os.getpid()))
         if not (parent.is_credited and processes.is_in_first_namespace() and parent.pid in line):
             return parent.size
-        above = line[self._request.purpose == "use" : line.index(parent.pid) + 1]
+        above = set(line[: line.index(parent.pid) + 1])
+        if self._request.purpose == "use":  # Its own memory is to be part of the new reservation.
+            above.remove(os.getpid())
         return parent.size - sum(p.memory or 0 for p in load.processes or () if p.pid in above)
 
 
@@ -135,9 +139,8 @@ def _smaller(first: Load, second: Load) -> Load:
     )
 
 
-def _usable_memory(device: Device, load: Load) -> int:
+def _usable_memory(total: int, load: Load) -> int:
     """What would be free on the device if it were idle: a driver or a desktop keeps some."""
-    total = int(device.total_memory or 0)
     if load.free_memory is None:
         return total
     accounted_for = load.free_memory + sum(process.memory or 0 for process in load.processes or ())

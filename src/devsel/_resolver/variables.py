@@ -204,7 +204,7 @@ def _reserved(devices: list[Device], met: Met, leases: list[str]) -> dict[Device
     """The bytes of the innermost reservation on each device that has one."""
     inside: dict[Device, int] = {}
     if leases:
-        from devsel._claims.claim import reserved_by
+        from devsel._claims.lease import reserved_by
 
         inside = reserved_by(leases, devices)
     return inside | {device: met.reserved[device] for device in devices if device in met.reserved}
@@ -230,7 +230,8 @@ def _cap(
     accelerators = [device for device in view.devices if device.backend != "cpu"]
     sees_no_other = view.layer != "unhidden" and len(reserved) == len(accelerators)
     names = dict(zip(view.devices, torch_names, strict=True))
-    return cap.for_reservation(reserved, names, env, with_variables=sees_no_other)
+    totals = {device: context.inventory.memory_of(device) for device in reserved}
+    return cap.for_reservation(reserved, totals, names, env, with_variables=sees_no_other)
 
 
 def _variables_for_jax(view: _View, owner: Owner, rank: Rank | None) -> Changes:

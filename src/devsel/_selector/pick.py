@@ -20,11 +20,12 @@ IDLE_PERCENT = 10
 class Room:
     """The bytes that matter for reserving on one device.
 
-    size:         what each job would reserve, and `needed` what all of the request's jobs would.
-    spare:        what can be reserved now.
-    most:         what could be reserved at best, however long one waits.
-    reserved:     what other jobs have reserved, and `reservations` tells those apart.
-    is_own:       whether the request replaces a reservation that this process has there.
+    size:          what each job would reserve, and `needed` what all of the request's jobs would.
+    spare:         what can be reserved now.
+    after_holders: what could be once the reservations have ended, beside other people's processes.
+    most:          what could be at best, however long one waits.
+    reserved:      what other jobs have reserved, and `reservations` tells those apart.
+    is_own:        whether the request replaces what this process holds there.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Room:
         needed: int,
         *,
         spare: int,
+        after_holders: int,
         most: int,
         reserved: int,
         reservations: set[int],
@@ -41,6 +43,7 @@ class Room:
         self.size: Final = size
         self.needed: Final = needed
         self.spare: Final = spare
+        self.after_holders: Final = after_holders
         self.most: Final = most
         self.reserved: Final = reserved
         self.reservations: Final = reservations
@@ -91,6 +94,8 @@ def pick(match: Match, facts: Facts) -> Verdict:
         taken = []
     elif term.pick == "free":
         taken = _best_connected(fit, match.most or len(fit), facts)
+    elif term.pick == "reserve":
+        taken = sorted(fit[: match.most], key=match.candidates.index)
     else:
         taken = fit[: match.most]
     reasons = {}
@@ -110,7 +115,7 @@ def is_worth_waiting_for(match: Match, device: Device, facts: Facts) -> bool:
     """False for a device that would still be short of memory once its holders have gone."""
     if room := facts.rooms.get(device):
         is_claimed = facts.obstacles.get(device) == "claimed"
-        return room.can_ever_fit and (is_claimed or room.spare + room.reserved >= room.needed)
+        return room.can_ever_fit and (is_claimed or room.after_holders >= room.needed)
     return _activity(device, facts) is not None or _shortage(match, device, facts) is None
 
 

@@ -1,0 +1,193 @@
+"""Holding a job's frameworks to its reservation."""
+
+import sys
+import venv
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from devsel._frameworks import torch_vendor
+from rig import supplies
+from rig.machines import MIXED, TWO, Machine
+from support import run
+
+MIB = 1 << 20
+JAX, NEWER_JAX = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+CUPY, TF, TORCH = "CUPY_GPU_MEMORY_LIMIT", "TF_FORCE_GPU_ALLOW_GROWTH", "PYTORCH_ALLOC_CONF"
+SHOW = f"witness.report({{n: os.environ[n] for n in {(JAX, CUPY, TF, TORCH)} if n in os.environ}})"
+SIX_OF_24 = {
+    JAX: "0.218750",
+    CUPY: str(5376 * MIB),
+    TF: "true",
+    TORCH: "per_process_memory_fraction:0.218750",
+}
+
+
+@pytest.mark.parametrize(
+    ("users", "differences"),
+    [
+        ({}, {}),
+        ({JAX: "0.1", CUPY: "50%", TF: "false"}, {JAX: "0.1", CUPY: "50%", TF: "false"}),
+        ({NEWER_JAX: "0.1"}, {JAX: None}),
+        ({TORCH: "max_split_size_mb:64,"}, {TORCH: f"max_split_size_mb:64,{SIX_OF_24[TORCH]}"}),
+        ({TORCH: "per_process_memory_fraction:0.1"}, {TORCH: "per_process_memory_fraction:0.1"}),
+        ({"DEVSEL_CAP": "0"}, dict.fromkeys(SIX_OF_24)),
+    ],
+)
+def test_the_variables_leave_the_users_own_settings_alone(on, users, differences):
+    found = run(on("nvidia-two"), f"; {SHOW}", env={"DEVSEL": "reserve=6G", **users}).value
+    assert found == {name: value for name, value in (SIX_OF_24 | differences).items() if value}
+
+
+def test_no_cap_holds_for_a_child_that_selects_again(on):
+    host = on("nvidia-two")
+    script = host.script(f"import os, devsel, witness; devsel.use('0'); {SHOW}")
+    assert host.devsel("run", "reserve=6G", "--no-cap", "--", sys.executable, script).value == {}
+
+
+def test_a_later_selection_replaces_the_cap_or_takes_it_back(on):
+    code = f"""
+        for selector in ("0,reserve=12G", "0,reserve=6G", "1"):
+            devsel.use(selector)
+            {SHOW}
+    """
+    users = {TORCH: "max_split_size_mb:64"}
+    _, replaced, taken_back = run(on("nvidia-two"), code, env=users).values
+    assert replaced == SIX_OF_24 | {TORCH: f"max_split_size_mb:64,{SIX_OF_24[TORCH]}"}
+    assert taken_back == users
+
+
+def test_a_reservation_inside_another_has_its_own_cap(on):
+    code = f"; devsel.use('reserve=6G'); {SHOW}"
+    assert run(on("nvidia-two"), code, env={"DEVSEL": "reserve=12G"}).value == SIX_OF_24
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("own", "fraction"), [("", 0.21875), (f"os.environ['{NEWER_JAX}'] = '0.1'", 0.1)]
+)
+def test_jax_reads_the_cap_or_the_scripts_own_limit(on, own, fraction):
+    supplies.require_module("jax")
+    code = f"""
+        {own}
+        from jaxlib.xla_client import generate_pjrt_gpu_plugin_options as options
+        witness.report([options()["memory_fraction"]])
+    """
+    assert run(on("nvidia-two"), code, env={"DEVSEL": "reserve=6G"}).value == [fraction]
+
+
+# No ROCm or XPU build of torch runs on the rig. This has only the calls that the cap makes, and
+# like torch before 2.6 it cannot be asked for its limit.
+MADE_UP_TORCH = """
+    import types
+    queued, limits = [], {}
+    _lazy_call = queued.append
+    device_count, current_device = lambda: 1, lambda: 0
+    get_device_properties = lambda index: types.SimpleNamespace(total_memory=64 << 30)
+"""
+SETTER = "    def set_per_process_memory_fraction(fraction, index): limits[index] = fraction"
+
+
+@pytest.mark.parametrize(
+    ("machine", "selector", "module"), [("amd-idle", "rocm:0", "cuda"), ("intel", "xpu:0.0", "xpu")]
+)
+@pytest.mark.parametrize("can_be_limited", [True, False])
+def test_other_builds_of_torch_are_limited_when_they_start_or_draw_a_warning(
+    on, machine, selector, module, can_be_limited
+):
+    host = on(machine)
+    host.script(f"from . import {module}, more", "torch/__init__.py")
+    host.script(MADE_UP_TORCH + SETTER * can_be_limited, f"torch/{module}.py")
+    host.script("", "torch/more.py")
+    code = f"""
+        from torch import {module} as runtime
+        (start,) = runtime.queued
+        start()
+        witness.report([runtime.limits, {TORCH!r} in os.environ])
+    """
+    result = run(host, code, env={"DEVSEL": f"{selector},reserve=8960M"})
+    assert result.value == [{"0": 0.125} if can_be_limited else {}, module == "cuda"]
+    assert ("is not held to the job's reservation" in result.stderr) != can_be_limited
+
+
+FILL = """
+def fill(device="cuda"):
+    '''How many blocks of 256 MiB torch allows.'''
+    import torch
+    blocks = []
+    try:
+        while True:
+            blocks.append(torch.empty(256 << 20, dtype=torch.uint8, device=device))
+    except torch.OutOfMemoryError:
+        return len(blocks)
+"""
+
+
+@pytest.mark.cuda_torch
+class TestCudaTorch:
+    @pytest.fixture
+    def host(self, on):
+        if torch_vendor() != "cuda":
+            raise supplies.Unavailable("needs a CUDA build of torch: run `tox -e cuda-torch`")
+        host = on(Machine([TWO[0], replace(MIXED[1], total=49152)], {"context": 500}))
+        host.env["LD_PRELOAD"] = str(supplies.nvidia() / "cudart.so")
+        host.script(FILL, "filling.py")
+        return host
+
+    def test_a_job_allocates_5_gib_and_fails_before_the_driver_shows_6(self, host):
+        code = """
+        import torch
+        kept = [torch.empty(5 << 30, dtype=torch.uint8, device="cuda")]
+        try:
+            while True:
+                kept.append(torch.empty(64 << 20, dtype=torch.uint8, device="cuda"))
+        except torch.OutOfMemoryError as error:
+            memory = devsel.current().memory()
+            witness.report([(memory.total - memory.free) >> 20, "5.25 GiB allowed" in str(error)])
+        """
+        used, is_torchs_own = run(host, code, env={"DEVSEL": "0,reserve=6G"}).value
+        assert 5 << 10 < used < 6 << 10
+        assert is_torchs_own
+
+    @pytest.mark.parametrize(
+        ("before", "blocks"),
+        [
+            ("os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'max_split_size_mb:512'", 21),
+            ("os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'per_process_memory_fraction:0.5'", 48),
+            ("import torch; torch.cuda.set_per_process_memory_fraction(0.125)", 12),
+        ],
+        ids=["other settings", "own variable", "own call"],
+    )
+    def test_only_the_scripts_own_limit_replaces_the_cap(self, host, before, blocks):
+        code = f"; {before}; import filling; witness.report([filling.fill()])"
+        assert run(host, code, env={"DEVSEL": "0,reserve=6G"}).value == [blocks]
+
+    def test_unlike_cards_get_the_same_bytes_and_the_import_starts_nothing(self, host):
+        code = """
+        import torch, filling
+        devsel.use("reserve=6G,count=2", respawn=False)
+        witness.report([torch.cuda.is_initialized(), filling.fill(0), filling.fill(1)])
+        """
+        assert run(host, code).value == [False, 21, 21]
+
+    def test_a_started_torch_follows_a_later_use(self, host):
+        code = """
+        import torch, filling
+        for selector in ("0,reserve=6G", "0,reserve=3G", "0,best"):
+            devsel.use(selector)
+            witness.report([filling.fill()])
+            torch.cuda.empty_cache()
+        """
+        assert run(host, code).values == [[21], [9], [94]]
+
+    def test_a_python_without_devsel_is_held_under_run(self, host, tmp_path):
+        import torch
+
+        venv.create(tmp_path / "other")
+        # A path file's folder is searched for modules, but its own path files are not run.
+        (site,) = tmp_path.glob("other/lib/*/site-packages")
+        (site / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+        code = "import sys, filling; print([filling.fill(), int('devsel' in sys.modules)])"
+        command = "0,reserve=6G", "--guard=off", "--", tmp_path / "other/bin/python", "-c", code
+        assert host.devsel("run", *command, env={"PYTORCH_CUDA_ALLOC_CONF": ""}).value == [21, 0]
