@@ -8,6 +8,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
+import packing
 import placement
 import speed
 import workload
@@ -19,6 +20,9 @@ PARTS = {
     "memory": speed.memory,
     "scale": workload.scale,
     "stress": workload.stress,
+    "sweep": packing.sweep,
+    "reservations": packing.stress,
+    "holders": packing.holders,
     "pool": workload.pool,
 }
 

@@ -99,11 +99,15 @@ class Host:
 
     @contextlib.contextmanager
     def open_to_other_users(self):
-        """The stand-in NVIDIA libraries lie in this user's cache, which others may not read."""
+        """The stand-in NVIDIA driver's files lie in this user's folders, closed to others."""
         with tempfile.TemporaryDirectory() as folder:
             shutil.copytree(supplies.nvidia(), folder, dirs_exist_ok=True)
             os.chmod(folder, 0o755)
             self._prepend("LD_LIBRARY_PATH", folder)
+            self.env["STANDIN_NVIDIA"] = shutil.copy(self.env["STANDIN_NVIDIA"], folder)
+            os.mkdir(memory := f"{folder}/memory")
+            os.chmod(memory, 0o777)
+            self.env["STANDIN_MEMORY"] = memory
             yield self
 
     def start(self, *command, env=None, **options):

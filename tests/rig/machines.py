@@ -78,7 +78,8 @@ BUSY = [  # Only card 5 is idle.
     Nvidia(uuid, used=used, utilization=percent, pid=0 if index == 5 else 4000001 + index)
     for index, (uuid, (used, percent)) in enumerate(zip(UUIDS, _LOADS, strict=True))
 ]
-TWO = [Nvidia(uuid, "NVIDIA GeForce RTX 3090", total=24576, used=4) for uuid in UUIDS[:2]]
+SMALL = [Nvidia(uuid, "NVIDIA GeForce RTX 3090", total=24576, used=4) for uuid in UUIDS]
+TWO = SMALL[:2]
 MIXED = [  # CUDA's default order is the reverse of this one, which is nvidia-smi's.
     Nvidia(UUIDS[0], "NVIDIA T400", total=2048, used=300, speed=1),
     Nvidia(UUIDS[1], "NVIDIA GeForce RTX 3090", total=24576, speed=5),
@@ -111,6 +112,8 @@ MACHINES = {
     "nvidia": Machine(BUSY),
     "nvidia-idle": Machine(IDLE),
     "nvidia-two": Machine(TWO),
+    # A stranger's job has 5 GiB of the last card.
+    "nvidia-four": Machine([*SMALL[:3], replace(SMALL[3], used=5120, pid=4000001)]),
     "nvidia-mixed": Machine(MIXED),
     "nvidia-mig": Machine(MIG),
     "nvidia-mig535": Machine(MIG, {"release": 535}),

@@ -370,3 +370,43 @@ def test_a_job_that_only_shares_keeps_nobody_away(on):
     first, _ = holding(host, "0,best"), holding(host, "0,best")
     finish(first)
     assert is_free(host, "0,free")
+
+
+@pytest.mark.parametrize("rival", ["0,reserve=20G", "0,free"])
+@pytest.mark.parametrize("second_read", [True, False], ids=["as it is", "control"])
+def test_a_job_that_stalls_after_looking_withdraws_if_another_has_come(on, rival, second_read):
+    """The cleaner takes away the gate and the files, so only the second read can tell."""
+    code = f"""
+        import glob
+        from devsel._claims import book, reserve
+        add = book.Book.add
+        def stall(*arguments, **options):
+            book.Book.add = add
+            for file in glob.glob(os.environ["DEVSEL_LOCK_DIR"] + "/*"):
+                os.unlink(file)
+            devsel.claim({rival!r}).__enter__()
+            return add(*arguments, **options)
+        book.Book.add = stall
+        if not {second_read}:
+            reserve.is_still_admitted = lambda *_: True
+        witness.report(str(devsel.use("reserve=20G")))
+    """
+    assert run(on("nvidia-two"), code).value == ("cuda:1" if second_read else "cuda:0")
+
+
+@pytest.mark.install
+def test_no_card_is_over_committed_and_nobody_starves_under_stress(on):
+    """With a second user, if the tests run as root."""
+    supplies.require_namespaces()
+    release = supplies.release("692f9ce") / "python"
+    arguments = "--processes", 16, "--reservations", 800, "--seed", 1, "--release", release
+    with on("nvidia-four").open_to_other_users() as host:
+        found = host.run(
+            sys.executable, ROOT / "benchmarks/stress_reservations.py", *arguments
+        ).json
+    assert min(found["claimed"], found["claimed_by_release"], found["killed"], found["cleaned"]) > 0
+    assert found["users"] == (2 if os.getuid() == 0 else 1)
+    faults = "over_commits", "out_of_memory", "beside_a_claim", "leaked", "starved"
+    assert {name: found[name] for name in faults} == dict.fromkeys(faults, 0)
+    # Release 0.1.0 does not look again after it has marked, so a cleaner can very rarely let it in.
+    assert found["beside_the_release"] <= 1
