@@ -123,25 +123,3 @@ def test_the_process_ends_with_its_caller(on, number):
     caller.wait()
     eventually(lambda: not is_alive(worker))
     assert is_free(host, "1,free")
-
-
-@pytest.mark.frameworks
-def test_a_notebook_uses_several_cards_in_turn(on):
-    supplies.require_module("ipykernel")
-    result = on("nvidia").python("""
-        import witness
-        from jupyter_client.manager import start_new_kernel
-
-        manager, client = start_new_kernel()
-        assert manager.ip == "127.0.0.1"
-        def cell(code):
-            asked = {"user_expressions": {"seen": "seen"}, "timeout": 120}
-            reply = client.execute_interactive(code, **asked)["content"]
-            witness.report([reply["user_expressions"]["seen"]["data"]["text/plain"]])
-        try:
-            cell("import devsel, witness; f = lambda: witness.cuda(); seen = len(f())")
-            cell("seen = [devsel.on(f'cuda:{number}')(f)() for number in (2, 6)]")
-        finally:
-            manager.shutdown_kernel(now=True)
-    """)
-    assert result.values == [["8"], [str([[CUDA[2]], [CUDA[6]]])]]

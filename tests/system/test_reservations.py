@@ -1,6 +1,7 @@
 """Reserving memory: where jobs go, when they are admitted, and how they wait."""
 
 import collections
+import os
 import sys
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ from jobs import (
 from rig import supplies
 from rig.host import next_value
 from rig.machines import AMD, CUDA, EXCLUSIVE, IDLE, TWO, Machine
-from support import cards, eventually, on_cards, run
+from support import ROOT, cards, eventually, on_cards, run
 
 GIB = 1 << 30
 CONTAINER = "unshare", "--map-root-user", "--pid", "--fork"

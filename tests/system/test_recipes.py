@@ -1,0 +1,109 @@
+"""The recipes of docs/sweeps.md, as they are printed there."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+from rig import supplies
+from rig.machines import CUDA
+from support import ROOT
+
+pytestmark = pytest.mark.frameworks
+
+# It would run out of memory if over four trials were on a card of 24 GiB.
+MODEL = """
+    import os, time, witness
+
+    def train(rate):
+        witness.allocate(5)
+        with open(os.path.dirname(__file__) + "/trials", "a") as log:
+            print(*witness.cuda(), os.environ.get("CUPY_GPU_MEMORY_LIMIT"), file=log)
+        time.sleep(0.2)
+        return rate
+"""
+CAP = str(5376 << 20)
+
+
+def recipe(heading):
+    sections = (ROOT / "docs/sweeps.md").read_text().split("\n## ")
+    (section,) = (text for text in sections if heading in text.partition("\n")[0])
+    return re.findall(r"^```.*?\n(.*?)^```", section, re.M | re.S)
+
+
+@pytest.fixture
+def host(on):
+    host = on("nvidia-two")
+    host.script(MODEL, "model.py")
+    return host
+
+
+def trials(host):
+    return [line.split() for line in (host.folder / "trials").read_text().splitlines()]
+
+
+def assert_placed(host, count):
+    assert [(card in CUDA[:2], cap) for card, cap in trials(host)] == [(True, CAP)] * count
+
+
+def test_gnu_parallel_logs_retries_and_resumes(host):
+    if shutil.which("parallel") is None:
+        raise supplies.Unavailable("needs GNU parallel")
+    good = [f"python -c 'import model; print(model.train({n}))'" for n in range(8)]
+    host.script("\n".join([*good, "echo try >> tries && test -e mended\n"]), "commands.txt")
+    (line,), env = recipe("GNU parallel"), {"HOME": host.folder}
+    host.run("sh", "-c", line, env=env, status=1)
+    assert (host.folder / "logs/7").read_text() == "6\n"
+    assert (host.folder / "tries").read_text().split() == ["try"] * 3
+    (host.folder / "mended").touch()
+    host.run("sh", "-c", line, env=env)
+    assert (host.folder / "tries").read_text().split() == ["try"] * 4
+    assert_placed(host, 8)
+
+
+def test_on_returns_the_result(host):
+    assert host.python(*recipe("devsel.on")).stdout == "0.1\n"
+    assert_placed(host, 1)
+
+
+def test_optuna_gets_a_value_for_each_trial(host):
+    supplies.require_module("optuna")
+    assert 0 <= float(host.python(*recipe("Optuna")).stdout) <= 1
+    assert_placed(host, 10)
+
+
+@pytest.mark.parametrize("workers", ["threads", "processes"])
+def test_joblib_gets_the_results_in_order(host, workers):
+    supplies.require_module("joblib")
+    result = host.python(recipe("joblib")[0].replace("threads", workers))
+    assert (result.value, result.stderr) == ([n / 10 for n in range(10)], "")
+    assert_placed(host, 10)
+
+
+def test_hydra_runs_each_job_of_a_multirun(host):
+    supplies.require_module("hydra", "hydra-core hydra-joblib-launcher")
+    script, line = recipe("Hydra")
+    host.script(script, "sweep.py")
+    host.run("sh", "-c", line)
+    assert_placed(host, 10)
+
+
+def test_a_notebook_uses_several_cards_in_turn(host):
+    supplies.require_module("ipykernel")
+    driver = """
+        import sys
+        from jupyter_client.manager import start_new_kernel
+
+        manager, client = start_new_kernel()
+        assert manager.ip == "127.0.0.1"
+        try:
+            for cell in sys.argv[1:]:
+                assert client.execute_interactive(cell, timeout=120)["content"]["status"] == "ok"
+        finally:
+            manager.shutdown_kernel(now=True)
+    """
+    in_a_cell = "devsel.on('cuda:1')(lambda: train(0))()"
+    cells = "import witness; witness.seen()", *recipe("notebook"), in_a_cell
+    host.run(sys.executable, host.script(driver), *cells)
+    assert [card for card, _ in trials(host)] == [CUDA[0], CUDA[1], CUDA[1]]
