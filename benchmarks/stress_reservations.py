@@ -302,7 +302,8 @@ def measure(arguments):
     with devsel.claim("cuda:reserve=1G"):  # It makes the directory, and imports the rest.
         free = free_gibibytes()
     if arguments.control:
-        sys.modules["devsel._claims.reserve"].is_still_admitted = lambda *_: True
+        reserve = sys.modules["devsel._claims.reserve"]
+        reserve.has_room_still, reserve.has_claim_come = lambda *_: True, lambda *_: False
     supervisor = Supervisor(arguments)
     supervisor.run()
     if failed := supervisor.counts["failed"]:

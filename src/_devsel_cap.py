@@ -1,8 +1,9 @@
 """The cap, inside a job: it holds torch to the job's reservation, without importing torch.
 
-A variable cannot do this alone. Only torch 2.10 and later know one, XPU builds have none, and any
-setting in PYTORCH_CUDA_ALLOC_CONF cancels it. So this waits until the program has imported torch,
-and has torch call `_hold` when it starts a runtime. `devsel._frameworks.cap` writes the note.
+torch's variables would not do. Only 2.10 and later know a limit there, XPU builds have none, and a
+value of devsel's would take the place of a script's own settings. So this waits until the program
+has imported torch, and has torch call `_hold` when it starts a runtime. `devsel._frameworks.cap`
+writes the note, and the other frameworks' variables.
 
 Like the guard, this lies outside the package, and also runs in a Python from 3.8 on without devsel.
 
@@ -26,9 +27,7 @@ if TYPE_CHECKING:
         """What NOTE holds. Releases meet, so a key may be added, but never changed."""
 
         limits: dict[str, int]  # The bytes that torch may take, by its name for each device.
-        fraction: float  # The share of a device's memory that the variables allow.
-        written: dict[str, str]  # Those variables.
-        before: dict[str, str | None]  # What the user had in them.
+        written: dict[str, str]  # The variables that hold the other frameworks.
         machine: str
         job: str
 
@@ -38,16 +37,14 @@ JAX_LIMIT, JAX_NEWER_LIMIT = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_F
 
 _MARSHAL_VERSION = 2
 _TORCH_MODULES = ("cuda", "xpu")  # A ROCm build of torch says cuda too.
+_TORCH_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 _told: set[str] = set()  # The modules of torch that will call `_hold`, or have done so.
-_held: set[str] = set()  # The devices on which torch has been given a limit.
 _our_fractions = {1.0}  # Any other limit that torch reports is the user's.
 
 
 def start() -> None:
-    """Take up the note that is now in the environment. It may be new, or have been removed."""
-    if cap := unpack(os.environ):
-        _our_fractions.add(cap["fraction"])
+    """Take up the note that is now in the environment. A torch that has started follows it."""
     if _ImportWatcher not in sys.meta_path:
         sys.meta_path.insert(0, _ImportWatcher)
     _told.clear()
@@ -62,8 +59,8 @@ def unpack(env: Mapping[str, str]) -> Cap | None:
     """None if there is no note, or it is damaged."""
     try:
         cap: Cap = marshal.loads(bytes.fromhex(env[NOTE]))
-        is_whole = cap.keys() >= {"limits", "fraction", "machine", "job"}
-        return cap if is_whole and list(cap["written"]) == list(cap["before"]) else None
+        is_whole = cap.keys() >= {"limits", "machine", "job"} and isinstance(cap["written"], dict)
+        return cap if is_whole else None
     except Exception:  # marshal raises errors of many kinds on bad data.
         return None
 
@@ -72,9 +69,9 @@ class _ImportWatcher:
     """A finder that finds nothing. It only looks, at each import, at what has been loaded."""
 
     @staticmethod
-    def find_spec(name: str, *_: object) -> None:
+    def find_spec(fullname: str, path: object = None, target: object = None) -> None:
         _tell_torch()
-        if name.startswith("jax") and os.environ.get(JAX_NEWER_LIMIT):
+        if fullname.startswith("jax") and os.environ.get(JAX_NEWER_LIMIT):
             # The program has set a limit of its own, and JAX raises if it finds both variables.
             cap = unpack(os.environ)
             if cap and cap["written"].get(JAX_LIMIT, "") == os.environ.get(JAX_LIMIT):
@@ -93,25 +90,25 @@ def _tell_torch() -> None:
 
 
 def _hold(module: Any, kind: str) -> None:
-    """Give each device its limit, and lift those of an earlier selection."""
-    cap, limits = unpack(os.environ), {}
+    cap = unpack(os.environ)
     # A cap ends at another machine, and where another job begins, as the guard does.
-    is_same_job = cap and _devsel_guard.job_of(os.environ) in ("", cap["job"])
-    if cap and is_same_job and cap["machine"] == _devsel_guard.MACHINE:
-        limits = cap["limits"]
+    if not cap or cap["machine"] != _devsel_guard.MACHINE:
+        return
+    if _devsel_guard.job_of(os.environ) not in ("", cap["job"]):
+        return
+    if any("per_process_memory_fraction" in os.environ.get(name, "") for name in _TORCH_SETTINGS):
+        return
     try:
         for index in range(module.device_count()):
-            if (name := f"{kind}:{index}") in limits or name in _held:
-                _held.add(name)
-                _limit(module, index, limits.get(name))
+            if limit := cap["limits"].get(f"{kind}:{index}"):
+                _limit(module, index, limit)
     except Exception as error:  # The program's first use of its GPU must not fail because of this.
         line = f"devsel: warning: this torch is not held to the job's reservation: {error!r}\n"
         os.write(2, line.encode(errors="backslashreplace"))
 
 
-def _limit(module: Any, index: int, limit: int | None) -> None:
-    total = module.get_device_properties(index).total_memory
-    wanted = min((limit or total) / total, 1.0)
+def _limit(module: Any, index: int, limit: int) -> None:
+    wanted = min(limit / module.get_device_properties(index).total_memory, 1.0)
     ask = getattr(module, "get_per_process_memory_fraction", None)  # Older ones cannot be asked.
     if ask and not any(abs(ask(index) - ours) < 1e-5 for ours in _our_fractions):
         return

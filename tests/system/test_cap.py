@@ -16,12 +16,7 @@ MIB = 1 << 20
 JAX, NEWER_JAX = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 CUPY, TF, TORCH = "CUPY_GPU_MEMORY_LIMIT", "TF_FORCE_GPU_ALLOW_GROWTH", "PYTORCH_ALLOC_CONF"
 SHOW = f"witness.report({{n: os.environ[n] for n in {(JAX, CUPY, TF, TORCH)} if n in os.environ}})"
-SIX_OF_24 = {
-    JAX: "0.218750",
-    CUPY: str(5376 * MIB),
-    TF: "true",
-    TORCH: "per_process_memory_fraction:0.218750",
-}
+SIX_OF_24 = {JAX: "0.218750", CUPY: str(5376 * MIB), TF: "true"}
 
 
 @pytest.mark.parametrize(
@@ -30,8 +25,7 @@ SIX_OF_24 = {
         ({}, {}),
         ({JAX: "0.1", CUPY: "50%", TF: "false"}, {JAX: "0.1", CUPY: "50%", TF: "false"}),
         ({NEWER_JAX: "0.1"}, {JAX: None}),
-        ({TORCH: "max_split_size_mb:64,"}, {TORCH: f"max_split_size_mb:64,{SIX_OF_24[TORCH]}"}),
-        ({TORCH: "per_process_memory_fraction:0.1"}, {TORCH: "per_process_memory_fraction:0.1"}),
+        ({TORCH: "max_split_size_mb:64"}, {TORCH: "max_split_size_mb:64"}),
         ({"DEVSEL_CAP": "0"}, dict.fromkeys(SIX_OF_24)),
     ],
 )
@@ -52,10 +46,8 @@ def test_a_later_selection_replaces_the_cap_or_takes_it_back(on):
             devsel.use(selector)
             {SHOW}
     """
-    users = {TORCH: "max_split_size_mb:64"}
-    _, replaced, taken_back = run(on("nvidia-two"), code, env=users).values
-    assert replaced == SIX_OF_24 | {TORCH: f"max_split_size_mb:64,{SIX_OF_24[TORCH]}"}
-    assert taken_back == users
+    _, replaced, taken_back = run(on("nvidia-two"), code, env={TF: "false"}).values
+    assert (replaced, taken_back) == (SIX_OF_24 | {TF: "false"}, {TF: "false"})
 
 
 def test_a_reservation_inside_another_has_its_own_cap(on):
@@ -104,10 +96,10 @@ def test_other_builds_of_torch_are_limited_when_they_start_or_draw_a_warning(
         from torch import {module} as runtime
         (start,) = runtime.queued
         start()
-        witness.report([runtime.limits, {TORCH!r} in os.environ])
+        witness.report(runtime.limits)
     """
     result = run(host, code, env={"DEVSEL": f"{selector},reserve=8960M"})
-    assert result.value == [{"0": 0.125} if can_be_limited else {}, module == "cuda"]
+    assert result.value == ({"0": 0.125} if can_be_limited else {})
     assert ("is not held to the job's reservation" in result.stderr) != can_be_limited
 
 
@@ -155,9 +147,10 @@ class TestCudaTorch:
         [
             ("os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'max_split_size_mb:512'", 21),
             ("os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'per_process_memory_fraction:0.5'", 48),
+            ("os.environ.setdefault('PYTORCH_ALLOC_CONF', 'per_process_memory_fraction:1')", 94),
             ("import torch; torch.cuda.set_per_process_memory_fraction(0.125)", 12),
         ],
-        ids=["other settings", "own variable", "own call"],
+        ids=["other settings", "own variable", "own default", "own call"],
     )
     def test_only_the_scripts_own_limit_replaces_the_cap(self, host, before, blocks):
         code = f"; {before}; import filling; witness.report([filling.fill()])"
@@ -174,12 +167,12 @@ class TestCudaTorch:
     def test_a_started_torch_follows_a_later_use(self, host):
         code = """
         import torch, filling
-        for selector in ("0,reserve=6G", "0,reserve=3G", "0,best"):
+        for selector in ("0,reserve=6G", "0,reserve=3G"):
             devsel.use(selector)
             witness.report([filling.fill()])
             torch.cuda.empty_cache()
         """
-        assert run(host, code).values == [[21], [9], [94]]
+        assert run(host, code).values == [[21], [9]]
 
     def test_a_python_without_devsel_is_held_under_run(self, host, tmp_path):
         import torch
@@ -190,4 +183,4 @@ class TestCudaTorch:
         (site / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
         code = "import sys, filling; print([filling.fill(), int('devsel' in sys.modules)])"
         command = "0,reserve=6G", "--guard=off", "--", tmp_path / "other/bin/python", "-c", code
-        assert host.devsel("run", *command, env={"PYTORCH_CUDA_ALLOC_CONF": ""}).value == [21, 0]
+        assert host.devsel("run", *command).value == [21, 0]

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from jobs import holding, is_free
-from rig import supplies
 from rig.host import next_value
 from rig.machines import CUDA
 from support import cards, eventually, is_alive, run

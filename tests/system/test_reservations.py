@@ -188,6 +188,8 @@ def test_a_card_and_its_tiles_exclude_each_other(on):
 
 def test_a_card_in_exclusive_mode_takes_one_reservation(on):
     host = on(Machine([replace(TWO[0], mode=EXCLUSIVE)]))
+    pool = "; devsel.DevicePoolExecutor('reserve=1G', workers_per_device=2, wait=True)"
+    assert "devsel.NoDeviceError" in run(host, pool, status=1).stderr
     holding(host, "reserve=1G")
     assert not is_free(host, "reserve=1G")
 
@@ -232,6 +234,30 @@ def test_a_large_waiter_is_not_overtaken_and_the_error_names_it(on):
     assert next_value(small) == cards(0)
 
 
+def test_small_jobs_pass_a_waiter_only_until_it_has_seen_a_job_end(on):
+    host = on(Machine(TWO[:1]))
+    holder, waiter = holding(host, "reserve=16G"), waiting(host, "reserve=10G")
+    passer = holding(host, "reserve=4G")
+    (ticket,) = waiters(host)
+    assert "needs=10240" in ticket.read_text().split()
+    eventually(lambda: spare(host, "0") == 4)
+    for _ in range(2):  # So that the waiter has surely looked since, as it renews its ticket then.
+        renewed = ticket.stat().st_mtime
+        eventually(lambda before=renewed: ticket.stat().st_mtime != before)
+    finish(passer)
+    eventually(lambda: "needs=" not in ticket.read_text())
+    assert not is_free(host, "reserve=4G")
+    finish(holder)
+    assert next_value(waiter) == cards(0)
+
+
+def test_no_job_takes_room_that_an_earlier_waiter_could_use(on):
+    host = on("nvidia-two")
+    holding(host, "0,reserve=20G")
+    waiting(host, "reserve=10G,count=2")
+    assert [is_free(host, f"{card},reserve=1G") for card in (1, 0)] == [False, True]
+
+
 def test_reservers_and_free_stand_in_one_queue(on):
     host = on("nvidia-two")
     holder = holding(host, "0,reserve=1G")
@@ -250,19 +276,34 @@ def test_a_waiter_does_not_keep_a_card_on_which_a_stranger_leaves_it_no_room(on)
     assert next_value(waiter) == cards(0)
 
 
-def test_a_waiter_keeps_its_place_while_a_finished_jobs_memory_lingers(on):
+@pytest.mark.parametrize("lingering", [{"used": 9000, "pid": 4000001}, {"used": 1800}], ids=str)
+def test_a_waiter_outlasts_a_finished_jobs_lingering_memory(on, lingering):
     host = on(Machine(TWO[:1]))
-    holder = holding(host, "reserve=10G")
-    large = waiting(host, "reserve=20G")
-    host.set_nvidia(Machine([replace(TWO[0], used=9000, pid=4000001)]))
+    holder, large = holding(host, "reserve=10G"), waiting(host, "reserve=23G")
+    host.set_nvidia(Machine([replace(TWO[0], **lingering)]))
     finish(holder)
     (ticket,) = waiters(host)
-    for _ in range(2):  # The waiter renews its ticket after each look at the load.
-        renewed = ticket.stat().st_mtime
-        eventually(lambda: ticket.stat().st_mtime != renewed)  # noqa: B023
-    assert not is_free(host, "reserve=10G")
+    renewed = ticket.stat().st_mtime
+    eventually(lambda: ticket.stat().st_mtime != renewed)
+    lines = ticket.read_text().split()
     host.set_nvidia(Machine(TWO[:1]))
-    assert next_value(large) == cards(0)
+    assert (f"cuda-{TWO[0].uuid}" in lines, next_value(large)) == (True, cards(0))
+
+
+def test_a_waiter_lets_go_of_a_card_that_a_stranger_has_come_to(on):
+    host = on(Machine(TWO[:1]))
+    holder, _ = holding(host, "reserve=10G"), waiting(host, "reserve=20G")
+    host.set_nvidia(Machine([replace(TWO[0], used=8000, pid=4000001)]))
+    finish(holder)
+    eventually(lambda: is_free(host, "reserve=2G"))
+
+
+def test_a_waiter_keeps_a_card_whose_holder_has_overrun(on):
+    supplies.require_host_pids()
+    host = on(Machine(TWO[:1]))
+    allocate(allocating(host, *_prefix("run", "reserve=4G")), 5)
+    waiting(host, "reserve=100%")
+    assert not is_free(host, "reserve=1G")
 
 
 def test_a_waiter_keeps_a_card_whose_holders_memory_cannot_be_told(on):
@@ -307,13 +348,42 @@ def test_a_second_use_replaces_the_reservation_on_the_same_card(on):
         witness.allocate(9)
         report("reserve=20G")
         report("1")
+        report("1,best")
     """
     assert run(on("nvidia-two"), code).values == [
         ["cuda:1", None, 0],
         ["cuda:1", 10 * GIB, 13],
         ["cuda:1", 20 * GIB, 3],
         ["cuda:1", 20 * GIB, 3],
+        ["cuda:1", 20 * GIB, 3],
     ]
+
+
+@pytest.mark.parametrize(("first", "childs"), [("reserve=20G", "reserve=18G"), ("free", "free")])
+def test_a_second_use_cannot_give_up_what_a_child_has_taken(on, first, childs):
+    code = f"""
+        import subprocess
+        devsel.use({first!r})
+        command = ["devsel", "run", {childs!r}, "--", "sh", "-c", "echo; cat"]
+        with subprocess.Popen(command, stdin=-1, stdout=-1) as child:
+            child.stdout.readline()
+            try:
+                devsel.use("reserve=19G")
+            except devsel.NoDeviceError:
+                witness.report("refused")
+        witness.report([devsel.use("reserve=19G").reserved])
+    """
+    assert run(on(Machine(TWO[:1])), code).values == ["refused", [19 * GIB]]
+
+
+def test_a_second_use_does_not_queue_behind_those_that_wait_for_its_card(on):
+    host = on(Machine(TWO[:1]))
+    code = "from devsel import use; print(use('reserve=6G').reserved); input(); use('reserve=3G')"
+    job = host.start(sys.executable, "-uc", code, stdin=-1)
+    next_value(job)
+    waiter = waiting(host, "free")
+    job.communicate("\n")
+    assert (job.returncode, next_value(waiter)) == (0, cards(0))
 
 
 @pytest.mark.parametrize(
@@ -331,7 +401,9 @@ def test_a_process_does_not_wait_for_its_own_reservation(on, second, error):
 def test_looking_reserves_nothing(on):
     host = on("nvidia-two")
     assert "It would reserve 20.0 GiB on cuda:0." in host.devsel("explain", "reserve=20G").stdout
-    assert "nothing stays claimed" in host.devsel("env", "reserve=20G").stderr
+    exported = host.devsel("env", "reserve=20G", "--json")
+    assert "nothing stays claimed" in exported.stderr
+    assert list(exported.json) == ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"]
     code = "; witness.report([devsel.resolve('0,reserve=20G').reserved for _ in range(2)])"
     assert run(host, code).value == [20 * GIB] * 2
 
@@ -389,7 +461,7 @@ def test_a_job_that_stalls_after_looking_withdraws_if_another_has_come(on, rival
             return add(*arguments, **options)
         book.Book.add = stall
         if not {second_read}:
-            reserve.is_still_admitted = lambda *_: True
+            reserve.has_room_still, reserve.has_claim_come = lambda *_: True, lambda *_: False
         witness.report(str(devsel.use("reserve=20G")))
     """
     assert run(on("nvidia-two"), code).value == ("cuda:1" if second_read else "cuda:0")

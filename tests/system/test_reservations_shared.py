@@ -54,7 +54,10 @@ def test_a_child_cannot_have_more_than_its_parent_has_left(on):
     supplies.require_host_pids()
     code = """
         import subprocess
-        witness.allocate(7)
+        witness.allocate(3)
+        sibling = "import witness; witness.allocate(4); print(flush=True); input()"
+        other = subprocess.Popen([sys.executable, "-c", sibling], stdin=-1, stdout=-1)
+        other.stdout.readline()
         for size in (4, 3):
             child = ["devsel", "run", f"reserve={size}G", "--wait", "--", "true"]
             witness.report([subprocess.run(child).returncode])
@@ -66,7 +69,7 @@ def test_a_child_cannot_have_more_than_its_parent_has_left(on):
 def test_a_child_does_not_wait_for_the_card_that_its_parent_has_reserved(on, asked):
     inner = "devsel", "run", *asked, "--wait", "--", "true"
     result = on("nvidia-two").devsel("run", "reserve=6G", "--", *inner, status=75)
-    assert "This job's own reservation is in the way" in result.stderr
+    assert "The reservation that this job runs in is in the way" in result.stderr
 
 
 @pytest.mark.parametrize("call", ["use()", "use('0')", "use('auto')", "use('1,reserve=6G')"])
@@ -143,6 +146,31 @@ def test_a_pool_needs_room_for_all_its_workers(on, workers, error):
     holding(host, "0,reserve=10G")
     code = f"; devsel.DevicePoolExecutor('0,reserve=5G', workers_per_device={workers})"
     assert f"devsel.{error}: " in run(host, code, status=1).stderr
+
+
+def test_only_a_workers_own_memory_is_a_part_of_its_reservation(on):
+    supplies.require_host_pids()
+    code = """
+        def largest():
+            return max(size for size in range(1, 24) if devsel.devices(f"0,reserve={size}G"))
+        def allocate(size):
+            witness.allocate(size)
+        allocate(2)
+        with devsel.DevicePoolExecutor("0,reserve=10G") as pool:
+            pool.submit(os._exit, 1).exception()
+            pool.submit(allocate, 4).result()
+            before = largest()
+            allocate(5)
+            witness.report([before, largest()])
+    """
+    assert run(on("nvidia-two"), code).value == [23 - 2 - 10, 23 - 7 - 10]
+
+
+@pytest.mark.parametrize("way", ["run", "each"])
+def test_a_script_that_repeats_a_percentage_keeps_its_reservation(on, way):
+    code = "import devsel; print(devsel.use('reserve=25%').reserved >> 20)"
+    result = on("nvidia-two").devsel(way, "reserve=25%", "--", sys.executable, "-c", code)
+    assert result.stdout.split()[-1] == "6112"
 
 
 def test_each_copy_of_a_command_has_the_reservation_on_its_card(on):

@@ -34,8 +34,9 @@ def load(memory):
     return Load(free_memory=(TOTAL - sum(memory.values())) * MIB, processes=running)
 
 
-def room(measured, entries, *, is_own_job=False):
-    return Admission(100 * MIB, TOTAL * MIB, measured, is_own_job=is_own_job).room(entries) // MIB
+def room(measured, entries, *, beneficiary="its job", parent=None):
+    admission = Admission(100 * MIB, TOTAL * MIB, measured, parent=parent, beneficiary=beneficiary)
+    return admission.room(entries) // MIB
 
 
 @pytest.mark.parametrize(
@@ -49,10 +50,16 @@ def room(measured, entries, *, is_own_job=False):
         ({STRANGER: 200}, [entry(300)], 500),
         ({HOLDER: 200}, [entry(300, is_credited=False)], 500),
         ({WORKER: 200}, [entry(300), entry(100, WORKER)], 500),
+        ({HOLDER: 100, WORKER: 200}, [Entry(2 * HOLDER, 300, WORKER)], 600),
     ],
 )
 def test_room_is_what_is_free_less_what_is_reserved_and_not_allocated(memory, entries, expected):
     assert room(load(memory), entries) == expected
+
+
+def test_a_parents_reservation_stands_for_the_device():
+    measured = load({HOLDER: 50, WORKER: 80, STRANGER: 400})
+    assert room(measured, [entry(100, WORKER)], parent=entry(300)) == 150
 
 
 def test_without_a_load_reservations_count_against_the_total():
@@ -66,7 +73,7 @@ def test_in_a_container_no_process_is_taken_for_a_holder(monkeypatch):
 
 def test_only_a_job_that_reserves_for_itself_counts_its_own_memory_as_room():
     measured = load({os.getpid(): 60, STRANGER: 900})
-    assert (room(measured, [], is_own_job=True), room(measured, [])) == (100, 40)
+    assert (room(measured, [], beneficiary="this process"), room(measured, [])) == (100, 40)
 
 
 @given(st.lists(st.integers(0, 300), min_size=4, max_size=4))
@@ -100,9 +107,9 @@ def test_the_stored_form_of_a_book(tmp_path):
     holders.pop().close()
     entries = book.entries(directory.descriptor)
     assert sorted(each.length for each in entries) == list(range(1, 50))
-    number = int.from_bytes(b"reservation:cuda-GPU-a0", "big") % (2**26 - 5)
+    number = int.from_bytes(b"reservation:cuda-GPU-a0", "big") % (2**25 - 39)
     starts = {each.start - each.slot * SLOT_BYTES for each in entries}
-    assert (starts, SLOT_BYTES) == ({2**62 + number * 2**36 + 2 * os.getpid() + 1}, 2**25)
+    assert (starts, SLOT_BYTES) == ({2**62 + number * 2**37 + 2 * os.getpid() + 1}, 2**25)
     assert book.stamps(directory.descriptor).keys() == {each.slot for each in entries}
     for descriptor in (*holders, directory.descriptor):
         descriptor.close()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from devsel._claims.directory import first_lock_in, lock_range
+from devsel._claims.directory import first_lock_in, lock_range, unlock_range
 from devsel._claims.entry import FIGURES, MIB, SLOT_BYTES, SLOTS, Entry
 from devsel._host import processes
 
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from devsel._claims.entry import Tenure
 
 _FIRST_BYTE = 1 << 62
-_BOOKS = (1 << 26) - 5  # A prime, so that names which differ a little never get the same book.
-_ROW_BYTES = SLOTS * SLOT_BYTES  # A book is a row of entries, and then a row of their stamps.
+_BOOKS = (1 << 25) - 39  # A prime, so that names which differ a little never get the same book.
+_ROW_BYTES = SLOTS * SLOT_BYTES
+# A book has a row of entries, one of their stamps, one of their workers, and a spare one.
+_STAMPS, _WORKERS, _BOOK_BYTES = _ROW_BYTES, 2 * _ROW_BYTES, 4 * _ROW_BYTES
 
 
 class Stamp:
@@ -38,7 +40,7 @@ class Book:
 
     def __init__(self, tenure: Tenure, name: str) -> None:
         number = int.from_bytes(f"{tenure}:{name}".encode(), "big") % _BOOKS
-        self._start = _FIRST_BYTE + number * 2 * _ROW_BYTES
+        self._start = _FIRST_BYTE + number * _BOOK_BYTES
 
     def is_empty(self, reader: Descriptor) -> bool:
         return first_lock_in(reader, self._start, _ROW_BYTES) is None
@@ -48,7 +50,7 @@ class Book:
 
     def stamps(self, reader: Descriptor) -> dict[int, Stamp]:
         """The stamps, by slot."""
-        locks = _locks_in(reader, self._start + _ROW_BYTES, _ROW_BYTES)
+        locks = _locks_in(reader, self._start + _STAMPS, _ROW_BYTES)
         return {Entry(*lock).slot: Stamp(*lock) for lock in locks}
 
     def add(
@@ -61,8 +63,23 @@ class Book:
         entry = Entry(start + 2 * os.getpid() + is_credited, size // MIB)
         lock_range(holder, entry.start, entry.length)
         now = int(time.time()) % FIGURES or FIGURES  # A length of 0 would mean "to the end".
-        lock_range(holder, start + _ROW_BYTES + _namespace(), now)
+        lock_range(holder, start + _STAMPS + _namespace(), now)
         return entry
+
+
+def name_worker(holder: Descriptor, entry: Entry, pid: int) -> None:
+    """Say which process now runs on a reservation that this one has made for a worker."""
+    unlock_range(holder, _workers_slot(entry), SLOT_BYTES)
+    lock_range(holder, _workers_slot(entry) + pid, 1)
+
+
+def with_worker(reader: Descriptor, entry: Entry) -> Entry:
+    lock = None if entry.credited_pid else first_lock_in(reader, _workers_slot(entry), SLOT_BYTES)
+    return Entry(entry.start, entry.length, lock[0] % SLOT_BYTES) if lock else entry
+
+
+def _workers_slot(entry: Entry) -> int:
+    return entry.start - entry.start % SLOT_BYTES + _WORKERS
 
 
 def _locks_in(reader: Descriptor, start: int, length: int) -> Iterator[tuple[int, int]]:

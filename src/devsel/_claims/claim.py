@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 
+from devsel._claims.book import name_worker
 from devsel._claims.descriptor import Descriptor, duplicate_far_up
-from devsel._claims.lease import Lease, enclosing_keys, lock_key
+from devsel._claims.directory import first_lock_in, is_marked
+from devsel._claims.lease import Lease, Names, enclosing_keys, lock_key
+from devsel._host import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +34,13 @@ class Lock:
         """Whether this is held on the device, or on its card."""
         return self.lease.key in enclosing_keys(device) and self.is_held()
 
+    def would_end_with_release(self) -> bool:
+        """False if a descendant that has divided or joined it would keep it standing."""
+        holder, lease = self.descriptors[-1], self.lease
+        if lease.entry:
+            return first_lock_in(holder, lease.entry.start, lease.entry.length) is None
+        return not any(is_marked(holder, name) for name in Names(lease.key, lease.depth - 1).rivals)
+
     def release(self) -> None:
         # The marks go last, so that whoever sees them gone finds the files unlocked.
         for descriptor in self.descriptors:
@@ -45,7 +55,7 @@ class Claim:
 
     @property
     def leases(self) -> list[str]:
-        return self.leases_of_job(0)
+        return [str(lock.lease) for lock in self.locks if lock.lease.tenure != "share"]
 
     def leases_of_job(self, number: int) -> list[str]:
         """A pool has a reservation for each job on a device. All its jobs lie inside its claims."""
@@ -53,7 +63,13 @@ class Claim:
         for lock in self.locks:
             if lock.lease.tenure != "share":
                 by_key.setdefault(lock.lease.key, []).append(lock.lease)
-        return [str(own[-1 - number % len(own)]) for own in by_key.values()]
+        return [str(own[number % len(own)]) for own in by_key.values()]
+
+    def name_worker(self, leases: Sequence[str], pid: int) -> None:
+        """Have the memory of process `pid` set against the reservations among `leases`."""
+        for lock in self.locks if processes.is_in_first_namespace() else ():
+            if lock.lease.entry and str(lock.lease) in leases and lock.is_held():
+                name_worker(lock.descriptors[-1], lock.lease.entry, pid)
 
     def is_held(self) -> bool:
         """Whether every lock is still held. True too with no locks."""
@@ -74,6 +90,10 @@ class Claim:
 
     def reservations_on(self, device: Device) -> list[Entry]:
         return [lock.lease.entry for lock in self._covering([device]) if lock.lease.entry]
+
+    def can_give_up(self, device: Device) -> bool:
+        """Whether releasing this claim would end all that it holds on the device."""
+        return all(lock.would_end_with_release() for lock in self._covering([device]))
 
     def copy(self, devices: Sequence[Device] | None, *, but_not: Sequence[Device]) -> Claim:
         """A second claim on the same locks: those that cover `devices`, or else all of them."""

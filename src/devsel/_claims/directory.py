@@ -143,10 +143,11 @@ def is_marked(reader: Descriptor, name: str) -> bool:
 
 def lock_range(holder: Descriptor, start: int, length: int) -> None:
     """Take a shared open-file-description lock. It raises `OSError` where there are none."""
-    if sys.platform != "linux":
-        raise OSError(errno.ENOTSUP, "only Linux has them")
-    lock = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, start, length, 0)
-    fcntl.fcntl(holder.number, fcntl.F_OFD_SETLK, lock)
+    _set_range(holder, fcntl.F_RDLCK, start, length)
+
+
+def unlock_range(holder: Descriptor, start: int, length: int) -> None:
+    _set_range(holder, fcntl.F_UNLCK, start, length)
 
 
 def first_lock_in(reader: Descriptor, start: int, length: int) -> tuple[int, int] | None:
@@ -159,6 +160,13 @@ def first_lock_in(reader: Descriptor, start: int, length: int) -> tuple[int, int
     except OSError:
         return None
     return None if answer[0] == fcntl.F_UNLCK else (answer[2], answer[3])
+
+
+def _set_range(holder: Descriptor, lock_type: int, start: int, length: int) -> None:
+    if sys.platform != "linux":
+        raise OSError(errno.ENOTSUP, "only Linux has them")
+    lock = _FLOCK.pack(lock_type, os.SEEK_SET, start, length, 0)
+    fcntl.fcntl(holder.number, fcntl.F_OFD_SETLK, lock)
 
 
 def _byte_of(mark: str) -> int:

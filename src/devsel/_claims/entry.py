@@ -22,11 +22,12 @@ SLOT_BYTES = 2 * FIGURES
 
 
 class Entry:
-    """The range that a job has locked."""
+    """The range that a job has locked. `worker` is the process that it has reserved for."""
 
-    def __init__(self, start: int, length: int) -> None:
+    def __init__(self, start: int, length: int, worker: int | None = None) -> None:
         self.start: Final = start
         self.length: Final = length
+        self.worker: Final = worker
 
     @property
     def slot(self) -> int:
@@ -38,9 +39,9 @@ class Entry:
         return self.start % SLOT_BYTES // 2
 
     @property
-    def is_credited(self) -> bool:
-        """Whether what the driver lists for `pid` and its descendants is part of `size`."""
-        return bool(self.start % 2)
+    def credited_pid(self) -> int | None:
+        """The process whose memory, with that of its descendants, is a part of `size`."""
+        return self.pid if self.start % 2 else self.worker
 
     @property
     def size(self) -> int:

@@ -82,7 +82,7 @@ class Lease:
             return None
         if not figures:
             return cls(key, int(depth), token)
-        is_range = len(figures) == 2 and int(figures[1]) and sum(map(int, figures)) < 2**63
+        is_range = len(figures) == 2 and int(figures[1]) and sum(map(int, figures)) < 2**63 - 2**37
         return cls(key, int(depth), token, Entry(*map(int, figures))) if is_range else None
 
     @property

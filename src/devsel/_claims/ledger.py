@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from devsel._claims.book import Book
+from devsel._claims.book import Book, with_worker
 from devsel._claims.claim import Claim, Lock
 from devsel._claims.directory import UnusableError, is_marked, lock_marks, try_lock
 from devsel._claims.entry import TENURES
@@ -72,8 +72,12 @@ class Ledger:
     def parents_reservation(self, device: Device) -> Lease | None:
         return next((lease for lease in self.leases_on(device)[::-1] if lease.entry), None)
 
-    def is_own(self, device: Device) -> bool:
-        return self._reusable.covers(device)
+    def has_lock_on(self, device: Device) -> bool:
+        """Whether the reusable claim has the device to itself, or has a reservation on it."""
+        return self._reusable.covers(device) or bool(self._reusable.reservations_on(device))
+
+    def can_turn_claim_into_reservation(self, device: Device) -> bool:
+        return self._reusable.covers(device) and self._reusable.can_give_up(device)
 
     def is_claimed(self, device: Device) -> bool:
         """Whether any job has a claim or a reservation on the device, its card or a part of it."""
@@ -82,9 +86,13 @@ class Ledger:
     def reservations(self, device: Device, reader: Descriptor | None = None) -> list[Entry]:
         """Those that a new one would stand beside."""
         book = Book("reservation", self.names_to_reserve(device).name)
-        replaced = {entry.start for entry in self._reusable.reservations_on(device)}
+        own = self._reusable.reservations_on(device) if self._reusable.can_give_up(device) else []
+        replaced = {entry.start for entry in own}
         entries = book.entries(reader or self.directory.descriptor)
-        return [entry for entry in entries if entry.start not in replaced]
+        return [self.with_worker(entry) for entry in entries if entry.start not in replaced]
+
+    def with_worker(self, entry: Entry) -> Entry:
+        return with_worker(self.directory.descriptor, entry)
 
     def jobs_on(self, device: Device) -> int:
         """How many jobs have an entry for the device. Those of release 0.1.0 have none."""
@@ -92,21 +100,26 @@ class Ledger:
         return sum(len(book.entries(self.directory.descriptor)) for book in books)
 
     def obstacles(
-        self, devices: Iterable[Device], to_reserve: Container[Device] = ()
+        self, devices: Iterable[Device], to_reserve: Mapping[Device, float]
     ) -> dict[Device, Obstacle]:
-        """What keeps this request from claiming each device, or from reserving on it."""
+        """What keeps this request from claiming each device, or from reserving on it.
+
+        `to_reserve` gives the room at stake on each device. A waiter that lets others pass is not
+        in the way if that room is too small for it.
+        """
         found: dict[Device, Obstacle] = dict.fromkeys(self.faults, "unusable")
         rivals = {}
         for device in devices:
-            if self.is_own(device):
-                continue
             if obstacle := self._holders_in_the_way(device, to_reserve=device in to_reserve):
                 found[device] = obstacle
-            else:
+            elif not self.has_lock_on(device):  # Or it would queue behind those that wait for it.
                 rivals[device] = self._names_for(device, to_reserve).rivals
         for waiter in self.queue.ahead():
-            found.update({d: "queued" for d in rivals if rivals[d] & waiter.marks})
-            if not (rivals := {d: names for d, names in rivals.items() if d not in found}):
+            for device in [device for device in rivals if rivals[device] & waiter.marks]:
+                if to_reserve.get(device, float("inf")) >= (waiter.needs or 0):
+                    found[device] = "queued"
+                    del rivals[device]
+            if not rivals:
                 break
         return found
 
@@ -228,6 +241,8 @@ class Ledger:
         return self.names_to_reserve(device) if device in to_reserve else self.names(device)
 
     def _holders_in_the_way(self, device: Device, *, to_reserve: bool) -> Obstacle | None:
+        if self._reusable.covers(device):
+            return "claimed" if to_reserve and not self._reusable.can_give_up(device) else None
         names = self.names_to_reserve(device) if to_reserve else self.names(device)
         # Reservers set a claim's marks too, so the book tells which of the two has set them.
         is_reserved = not Book("reservation", names.name).is_empty(self.directory.descriptor)

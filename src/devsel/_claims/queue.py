@@ -6,6 +6,7 @@ import os
 import time
 
 from devsel._claims.directory import UnusableError, is_named, try_lock
+from devsel._claims.entry import MIB
 from devsel._claims.lease import escape
 from devsel._host import processes
 from devsel._text import is_number
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 _PREFIX = "wait-1-"  # 1 is the version of the format.
 _HEARTBEAT = 0.5  # Seconds between renewals of a ticket's time stamp.
 _SILENCE = 5  # Seconds without a renewal, after which a ticket does not count.
-_SELECTOR = "selector="  # It begins the one line of a ticket that is no mark.
 _LONGEST_SELECTOR = 1000  # Readers take in only the start of a ticket, and must get every mark.
 
 
@@ -32,6 +32,7 @@ class Waiter:
     pid:     unknown for a job in another container.
     seconds: how long it has waited.
     marks:   the marks that it waits to set.
+    needs:   if it lets others pass: the bytes below which a device's room is of no use to it.
     """
 
     def __init__(self, name: str, lines: list[str]) -> None:
@@ -40,15 +41,17 @@ class Waiter:
         is_near = is_whole and int(fields[1]) == processes.namespace()
         self.pid: Final = int(fields[2]) if is_near else None
         self.seconds: Final = time.time() - int(fields[0]) / 1e9 if is_whole else None
-        self.marks: Final = {line for line in lines if not line.startswith(_SELECTOR)}
-        self._escaped_selector = next(iter(set(lines) - self.marks), "").removeprefix(_SELECTOR)
+        self.marks: Final = {line for line in lines if "=" not in line}
+        self._values = dict(line.split("=", 1) for line in lines if "=" in line)
+        needs = self._values.get("needs", "")
+        self.needs: Final = int(needs) * MIB if is_number(needs) else None
 
     @property
     def selector(self) -> str | None:
         """Release 0.1.0 does not write it."""
         from urllib.parse import unquote
 
-        return unquote(self._escaped_selector) or None
+        return unquote(self._values.get("selector", "")) or None
 
 
 class Queue:
@@ -64,9 +67,10 @@ class Queue:
         self._listed_mtime: float | None = None  # The directory's, when those were listed.
         self.position = 0  # How many waiters were ahead, as of the last call of `ahead`.
 
-    def wait_for(self, marks: set[str], selector: str) -> None:
-        """Join the queue, or stay in it, with these marks on the ticket."""
-        wants = marks | {_SELECTOR + escape(selector[:_LONGEST_SELECTOR])}
+    def wait_for(self, marks: set[str], selector: str, needs: int | None = None) -> None:
+        """Join the queue, or stay in it. `Waiter` says what these mean on the ticket."""
+        wants = marks | {f"selector={escape(selector[:_LONGEST_SELECTOR])}"}
+        wants |= {f"needs={needs // MIB}"} if needs else set()
         if self._ticket is None or wants != self._wants or not self._is_posted(self._ticket):
             self._issue(wants)
         elif time.monotonic() - self._renewed_at > _HEARTBEAT:

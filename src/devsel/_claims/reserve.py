@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from devsel._claims.descriptor import Descriptor
     from devsel._claims.entry import Entry
+    from devsel._claims.lease import Names
     from devsel._claims.ledger import Ledger
     from devsel._claims.room import Admission
     from devsel._device import Device
@@ -33,9 +34,10 @@ def reserve(
         # The files are a claim's, but shared. They stop a claim that has looked at the marks
         # already, and a tile's claim shares its card's file.
         files = {name for each in (device, *tiles) for name in ledger.names(each).files}
-        if _is_sheltered(ledger, device) or ledger.lock_files(dict.fromkeys(files, True), opened):
+        is_sheltered = _is_sheltered(ledger, device)
+        if is_sheltered or ledger.lock_files(dict.fromkeys(files, True), opened):
             opened.append(ledger.directory.new_holder())
-            lease = _publish(ledger, device, admission, opened[-1])
+            lease = _publish(ledger, device, admission, opened[-1], is_sheltered=is_sheltered)
             lock = Lock(lease, opened) if lease else None
     except UnusableError as fault:
         ledger.faults[device] = fault
@@ -67,15 +69,20 @@ def hold_with_ancestors(ledger: Ledger, holder: Descriptor, leases: Sequence[Lea
 
 
 def _publish(
-    ledger: Ledger, device: Device, admission: Admission, holder: Descriptor
+    ledger: Ledger, device: Device, admission: Admission, holder: Descriptor, *, is_sheltered: bool
 ) -> Lease | None:
     ancestors, names = ledger.leases_on(device), ledger.names_to_reserve(device)
     book, others = Book("reservation", names.name), ledger.reservations(device)
-    entry = book.add(holder, others, admission.size, is_credited=admission.is_credited(others))
+    entry = book.add(
+        holder, others, admission.size, is_credited=admission.credits_this_process(others)
+    )
     depth = 0 if ledger.parents_reservation(device) else names.depth + 1
     lease = Lease.new(ledger.names(device).key, depth, entry)
     lock_marks(holder, lease.marks)
-    if not is_still_admitted(ledger, device, admission, holder, entry):
+    # The second read goes through `holder`, which hides this job's own entry and marks.
+    if not has_room_still(ledger.reservations(device, holder), entry, admission):
+        return None
+    if not is_sheltered and has_claim_come(names, holder):
         return None
     if not hold_with_ancestors(ledger, holder, ancestors):
         return None
@@ -83,21 +90,19 @@ def _publish(
     return lease
 
 
-def is_still_admitted(
-    ledger: Ledger, device: Device, admission: Admission, holder: Descriptor, entry: Entry
-) -> bool:
-    """The second read. It goes through `holder`, which hides this job's own entry and marks."""
-    names = ledger.names_to_reserve(device)
-    others = ledger.reservations(device, holder)
-    if any(other.slot == entry.slot for other in others) or admission.room(others) < entry.size:
-        return False
-    if _is_sheltered(ledger, device):
-        return True
-    # Reservers set a claim's marks too. Only the seal, of one that was admitted, tells them apart.
+def has_room_still(others: list[Entry], entry: Entry, admission: Admission) -> bool:
+    is_slot_taken = any(other.slot == entry.slot for other in others)
+    return not is_slot_taken and admission.room(others) >= entry.size
+
+
+def has_claim_come(names: Names, holder: Descriptor) -> bool:
+    """Reservers set a claim's marks too. Only an admitted one's seal tells them apart."""
     rivals = names.rivals - names.marks if is_marked(holder, names.seal) else names.rivals
-    return not any(is_marked(holder, name) for name in rivals)
+    return any(is_marked(holder, name) for name in rivals)
 
 
 def _is_sheltered(ledger: Ledger, device: Device) -> bool:
     """Whether other claims are kept out already, by this process's or by a parent's reservation."""
-    return ledger.is_own(device) or ledger.parents_reservation(device) is not None
+    return bool(ledger.parents_reservation(device)) or ledger.can_turn_claim_into_reservation(
+        device
+    )

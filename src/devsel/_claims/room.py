@@ -16,10 +16,15 @@ from devsel._host import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Final
+    from typing import Final, Literal, TypeAlias
 
     from devsel._claims.entry import Entry
     from devsel._device import Load
+
+    # this process  as under use().
+    # its job       what this process goes on to do or to start, as under `claim` and `run`.
+    # a worker      one process, which is named once it has started.
+    Beneficiary: TypeAlias = Literal["this process", "its job", "a worker"]
 
 
 class Admission:
@@ -28,60 +33,70 @@ class Admission:
     The measurement may be older than the entries that it is set against. A job that has come since
     counts in full, and what a holder allocates or frees inside its reservation changes no room.
 
-    size:       the bytes to reserve, in whole MiB.
-    capacity:   what reservations may add up to: the device's memory, or an ancestor's reservation.
-    is_own_job: whether this process itself is to run on the reservation, so that what it has
-                allocated already is part of that.
+    size:        the bytes to reserve, in whole MiB.
+    total:       the device's memory.
+    parent:      the ancestor's reservation that is being divided, which then stands for the device.
+    beneficiary: who is to run on the reservation.
     """
 
-    def __init__(self, size: int, capacity: int, load: Load, *, is_own_job: bool) -> None:
+    def __init__(
+        self, size: int, total: int, load: Load, *, parent: Entry | None, beneficiary: Beneficiary
+    ) -> None:
         self.size: Final = size
-        self.capacity: Final = capacity
-        self._free = load.free_memory
-        self._is_own_job = is_own_job
+        self.capacity: Final = parent.size if parent else total
+        self._beneficiary = beneficiary
+        self._is_exclusive = load.exclusive
         # Drivers give the host's pids, which in a container could match others by chance.
         self._knows_pids = processes.is_in_first_namespace()
         running = (load.processes or ()) if self._knows_pids else ()
         self._memory = {process.pid: process.memory or 0 for process in running}
+        self._free = load.free_memory
+        if parent and self._free is not None:
+            self._free = min(self._free, parent.size - sum(self._seen([parent]).values()))
 
     def room(self, others: list[Entry]) -> int:
         """The bytes that this process could reserve beside `others`. It may be negative."""
-        unreserved = self.capacity - sum(entry.size for entry in others)
+        reserved = sum(entry.size for entry in others)
+        if others and self._is_exclusive:
+            return 0
         if self._free is None:
-            return unreserved
-        promised = _credited(others)
-        if self._is_own_job:
+            return self.capacity - reserved
+        promised = _promised(others)
+        if self._beneficiary == "this process":  # What it has allocated already is a part of it.
             promised[os.getpid()] = promised.get(os.getpid(), 0) + self.size
         seen = processes.add_up_under(promised, self._memory)
         allocated = sum(min(size, seen.get(pid, 0)) for pid, size in promised.items())
-        return min(unreserved, self._free + allocated - sum(entry.size for entry in others))
+        return min(self.capacity, self._free + allocated) - reserved
 
     def room_after(self, others: list[Entry]) -> int:
         """The most that could be reserved once `others` have ended, if nothing else changes."""
         # A holder whose memory cannot be told may have allocated all that it has reserved.
-        unknown = sum(e.size for e in others if not (e.is_credited and self._knows_pids))
-        return self.room(others) + sum(entry.size for entry in others) + unknown
+        unknown = sum(e.size for e in others if not (e.credited_pid and self._knows_pids))
+        return self.room([]) + sum(self._seen(others).values()) + unknown
 
-    def is_credited(self, others: list[Entry]) -> bool:
-        """Whether the memory of this process and its descendants may be set against the entry.
-
-        Not if they have memory that belongs to no reservation, as a notebook may that starts a job.
-        """
-        if not self._knows_pids or self._is_own_job:
-            return self._knows_pids
-        promised = {os.getpid(): 0} | _credited(others)
+    def credits_this_process(self, others: list[Entry]) -> bool:
+        """Whether the memory of this process and its descendants is to be set against the entry."""
+        if not self._knows_pids or self._beneficiary == "a worker":
+            return False
+        if self._beneficiary == "this process":
+            return True
+        # Memory that they have already, outside any reservation, is no part of the new one.
+        promised = {os.getpid(): 0} | _promised(others)
         seen = processes.add_up_under(promised, self._memory)
         return seen.get(os.getpid(), 0) <= promised[os.getpid()]
+
+    def _seen(self, entries: list[Entry]) -> dict[int, int]:
+        return processes.add_up_under(_promised(entries), self._memory)
 
 
 def whole_mebibytes(size: int) -> int:
     return -(-size // MIB) * MIB
 
 
-def _credited(entries: list[Entry]) -> dict[int, int]:
-    """The bytes that each holder has reserved, of those whose pid means the same to the driver."""
+def _promised(entries: list[Entry]) -> dict[int, int]:
+    """The bytes that are reserved for each process whose pid means the same to the driver."""
     totals: dict[int, int] = {}
     for entry in entries:
-        if entry.is_credited:
-            totals[entry.pid] = totals.get(entry.pid, 0) + entry.size
+        if pid := entry.credited_pid:
+            totals[pid] = totals.get(pid, 0) + entry.size
     return totals

@@ -57,6 +57,7 @@ class _Copy:
             pass_fds=assignment.descriptors_for(selection),
             preexec_fn=None if sys.platform == "win32" else prepare,
         )
+        assignment.note_start(selection, self.process.pid)
 
     def watch(self, ended: queue.SimpleQueue[_Copy]) -> None:
         def wait() -> None:

@@ -7,6 +7,7 @@ import shlex
 import sys
 from typing import TYPE_CHECKING
 
+import _devsel_cap
 from devsel import _process
 from devsel._errors import SelectorError
 from devsel._process import report
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
 
 def env(selector: str, settings: Settings, *, shell: str, as_json: bool) -> int:
     outcome = resolve(Request(selector, "look", settings), context_for_others())
-    changes = outcome.plan.changes
+    # Nothing stays reserved, and a later job would take an exported cap for the user's own limit.
+    cap = _devsel_cap.unpack({_devsel_cap.NOTE: outcome.plan.cap or ""})
+    changes = {n: v for n, v in outcome.plan.changes.items() if not cap or n not in cap["written"]}
     if as_json:
         text = json.dumps(changes, indent=2)
     else:

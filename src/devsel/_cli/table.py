@@ -128,7 +128,8 @@ def _users(row: Row, roomy: bool) -> Text:
 
     parts = []
     if row.claimed:
-        right = f"{size(row.reserved)} reserved" if row.reserved else "claimed"
+        is_claim = any(holder.tenure == "claim" for holder in row.holders) or not row.reserved
+        right = "claimed" if is_claim else f"{size(row.reserved)} reserved"
         holders = listed(dict.fromkeys(map(name, row.entitled)), _MOST_NAMED)
         parts.append(Text(f"{right}: {holders}" if holders else right, "yellow"))
     for other in dict.fromkeys(map(name, row.others())):

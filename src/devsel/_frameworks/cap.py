@@ -5,7 +5,6 @@ from __future__ import annotations
 import _devsel_cap
 import _devsel_guard
 from devsel._host import with_changes
-from devsel.backends._names import TORCH_LIMIT_BY_VARIABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,8 +15,6 @@ if TYPE_CHECKING:
 
 # A reservation includes the runtime's context, which no framework counts.
 _CONTEXT = 768 << 20
-# Not PYTORCH_CUDA_ALLOC_CONF, in which torch before 2.10 would raise on this key.
-_TORCH_SETTINGS, _TORCH_LIMIT = "PYTORCH_ALLOC_CONF", "per_process_memory_fraction"
 
 
 def for_reservation(
@@ -33,17 +30,13 @@ def for_reservation(
     A variable binds every device that a process sees, so `with_variables` needs all to be reserved.
     """
     limits = {device: size - min(_CONTEXT, size // 2) for device, size in reserved.items()}
-    least = min(limit / max(totals[device], limit) for device, limit in limits.items())
-    fraction = max(int(least * 1e6), 1) / 1e6
     undone = taken_back_from(env)
     users = with_changes(env, undone)
-    written = _variables(limits, f"{fraction:f}", users) if with_variables else {}
+    written = _variables(limits, totals, users) if with_variables else {}
     note = _devsel_cap.pack(
         {
             "limits": {name: limits[d] for d in limits if (name := torch_names[d])},
-            "fraction": fraction,
             "written": written,
-            "before": {name: users.get(name) for name in written},
             "machine": _devsel_guard.MACHINE,
             "job": _devsel_guard.job_of(env),
         }
@@ -55,21 +48,19 @@ def taken_back_from(env: Environment) -> Changes:
     """The changes that undo what an earlier cap has written and `env` still has."""
     if (cap := _devsel_cap.unpack(env)) is None:
         return {}
-    return {n: cap["before"][n] for n, value in cap["written"].items() if env.get(n) == value}
+    return {name: None for name, value in cap["written"].items() if env.get(name) == value}
 
 
-def _variables(limits: Mapping[Device, int], fraction: str, users: Environment) -> dict[str, str]:
-    """A limit that the user has set stays, and so do the other settings of torch's allocator."""
+def _variables(
+    limits: Mapping[Device, int], totals: Mapping[Device, int], users: Environment
+) -> dict[str, str]:
+    """A limit that the user has set stays."""
+    fraction = min(limit / max(totals[device], limit) for device, limit in limits.items())
     variables = {
-        _devsel_cap.JAX_LIMIT: fraction,
+        _devsel_cap.JAX_LIMIT: f"{fraction:f}",
         "CUPY_GPU_MEMORY_LIMIT": str(min(limits.values())),
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     }
     if users.get(_devsel_cap.JAX_NEWER_LIMIT):
         del variables[_devsel_cap.JAX_LIMIT]
-    variables = {name: value for name, value in variables.items() if not users.get(name)}
-    settings = users.get(_TORCH_SETTINGS, "").strip(" ,")
-    is_known = all(device.backend in TORCH_LIMIT_BY_VARIABLE for device in limits)
-    if is_known and _TORCH_LIMIT not in settings:
-        variables[_TORCH_SETTINGS] = f"{settings},{_TORCH_LIMIT}:{fraction}".lstrip(",")
-    return variables
+    return {name: value for name, value in variables.items() if not users.get(name)}

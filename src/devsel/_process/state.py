@@ -166,7 +166,7 @@ def commit(
             replaced.release()
     if binding:
         binding.apply()
-    if variables.get(notes.CAP) or "_devsel_cap" in sys.modules:
+    if variables.get(notes.CAP):
         import _devsel_cap
 
         _devsel_cap.start()

@@ -10,6 +10,7 @@ none of this process's state. The steps are these, in order:
       acquire     (if the load matters: measure, pick and lock)
       reserving   (for `reserve=`: the room on each device)
       waiting     (if no choice is Met and one is Busy: wait, and attempt again)
+      queueing    (a waiter's ticket, and what it watches)
     variables   the devices, or this rank's share     ->  a plan
       split       (under a launcher: the selector for its ranks)
     advice      what failed on the way                ->  the error, or warnings
@@ -79,13 +80,13 @@ class Met:
 class Busy:
     """The devices exist, but too few are free now. It holds all that a waiter needs to know.
 
-    awaited:   the matches of the terms for which a waiter queues.
-    wanted:    the devices to queue for.
-    own:       the devices that this job's own claim or reservation keeps from it.
-    reasons:   what each candidate was found to be, in words.
-    obstacles: the devices that a claim or an earlier waiter keeps.
-    rooms:     the room on each candidate of a `reserve=` term.
-    users:     the other processes that run on each candidate.
+    awaited:          the matches of the terms for which a waiter queues.
+    wanted:           the devices to queue for.
+    kept_by_this_job: the devices on which this job's own claim or reservation is in the way.
+    reasons:          what each candidate was found to be, in words.
+    obstacles:        the devices that a claim or an earlier waiter keeps.
+    rooms:            the room on each candidate of a `reserve=` term.
+    users:            the other processes that run on each candidate.
     """
 
     why: Final = "too few devices are free"
@@ -95,7 +96,7 @@ class Busy:
         *,
         awaited: list[Match],
         wanted: set[Device],
-        own: set[Device],
+        kept_by_this_job: set[Device],
         reasons: dict[Device, str],
         obstacles: dict[Device, Obstacle],
         rooms: dict[Device, Room],
@@ -103,7 +104,7 @@ class Busy:
     ) -> None:
         self.awaited: Final = awaited
         self.wanted: Final = wanted
-        self.own: Final = own
+        self.kept_by_this_job: Final = kept_by_this_job
         self.reasons: Final = reasons
         self.obstacles: Final = obstacles
         self.rooms: Final = rooms
@@ -178,7 +179,7 @@ def resolve(request: Request, context: Context) -> Outcome:
         if request.devices_per_worker is None:
             plans = [plan_for_one_process(selector, met, request, context)]
         else:
-            plans = plans_for_workers(request.devices_per_worker, met, request, context)
+            plans = plans_for_workers(selector, request.devices_per_worker, met, request, context)
         warnings = list(_warnings(selector, met, passed_over, rank, context))
     except BaseException:
         if met.claim:

@@ -39,7 +39,6 @@ class Picker:
         self._context = context
         self._facts = Facts(os.getpid(), may_share=not request.claims_alone)
         self._reserving: Reserving | None = None
-        self._wanted_for_room: set[Device] = set()
         self._warnings: list[str] = []
 
     def __enter__(self) -> Picker:
@@ -124,7 +123,8 @@ class Picker:
                 facts.rooms |= self._reserving.find_rooms(match, match.term.amount, ledger)
         if ledger is None:
             return
-        facts.obstacles = ledger.obstacles((d for m in lockable for d in m.candidates), facts.rooms)
+        at_stake = {device: max(room.spare, room.needed) for device, room in facts.rooms.items()}
+        facts.obstacles = ledger.obstacles((d for m in lockable for d in m.candidates), at_stake)
         facts.lock_faults = {device: str(error) for device, error in ledger.faults.items()}
         shareable = (d for match in lockable if match.term.pick == "best" for d in match.candidates)
         facts.jobs = {d: ledger.jobs_on(d) for d in shareable if d in facts.obstacles}
@@ -178,10 +178,8 @@ class Picker:
         if self._reserving and device in self._facts.rooms:
             for _ in range(self._request.jobs_per_device):
                 yield self._reserving.reserve(ledger, device)
-        elif self._is_shared(device):
-            yield ledger.share(device)
-        elif not ledger.is_own(device):
-            yield ledger.claim(device)
+        elif not ledger.has_lock_on(device):
+            yield ledger.share(device) if self._is_shared(device) else ledger.claim(device)
 
     def _is_shared(self, device: Device) -> bool:
         """Only `best` and a named device are taken despite an obstacle, and ahead of waiters."""
@@ -208,14 +206,10 @@ class Picker:
             if self._is_lockable(verdict.match) and self._request.insists_on(verdict.match.term)
         ]
         candidates = [(match, device) for match in awaited for device in match.candidates]
-        wanted = {d for match, d in candidates if is_worth_waiting_for(match, d, facts)}
-        # A job's memory may be freed a moment after its reservation, and then looks like a
-        # stranger's. If a waiter let go of the device for that, later jobs would overtake it.
-        self._wanted_for_room |= wanted & facts.rooms.keys()
         return Busy(
             awaited=awaited,
-            wanted=wanted | (self._wanted_for_room & facts.rooms.keys()),
-            own={device for _, device in candidates if self._is_kept_by_this_job(device)},
+            wanted={d for match, d in candidates if is_worth_waiting_for(match, d, facts)},
+            kept_by_this_job={d for _, d in candidates if self._is_kept_by_this_job(d)},
             reasons=reasons,
             obstacles=facts.obstacles,
             rooms=facts.rooms,

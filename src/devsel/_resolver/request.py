@@ -24,11 +24,12 @@ if TYPE_CHECKING:
     from devsel._host.ranks import Rank
     from devsel._host.settings import Settings
 
-    # look    claims nothing, and never waits.
-    # launch  claims what `free`, `best` and `reserve=` pick, for another process.
-    # use     does so for this process, in place of its earlier use().
-    # claim   claims every device, also those that are merely named.
-    Purpose: TypeAlias = Literal["look", "launch", "use", "claim"]
+    # look     claims nothing, and never waits.
+    # launch   claims what `free`, `best` and `reserve=` pick, for a command.
+    # workers  does so for processes that this one starts, and which it names once they run.
+    # use      does so for this process, in place of its earlier use().
+    # claim    claims every device, also those that are merely named.
+    Purpose: TypeAlias = Literal["look", "launch", "workers", "use", "claim"]
 
 
 class Request:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
+import time
 
 from devsel._claims.entry import MIB
 from devsel._claims.room import Admission, whole_mebibytes
 from devsel._device import Load, Process
 from devsel._errors import NoDeviceError
-from devsel._host import processes
 from devsel._selector.pick import IDLE_PERCENT, Room, is_idle
 from devsel._text import counted, listed
 
@@ -19,15 +18,18 @@ if TYPE_CHECKING:
     from devsel._claims.claim import Lock
     from devsel._claims.entry import Entry
     from devsel._claims.ledger import Ledger
+    from devsel._claims.room import Beneficiary
     from devsel._device import Device
     from devsel._resolver.inventory import Inventory
-    from devsel._resolver.request import Context, Request
+    from devsel._resolver.request import Context, Purpose, Request
     from devsel._selector.match import Match
     from devsel._selector.pick import Facts
     from devsel._selector.sizes import Amount
 
 # A driver's own use grows a little with each job, which must not keep out the last of 100/N.
 _SHARED_OUT = 0.995
+_LINGERING = 5  # Seconds for which a job's memory may outlast its reservation.
+_BENEFICIARIES: dict[Purpose, Beneficiary] = {"use": "this process", "workers": "a worker"}
 
 
 class Reserving:
@@ -38,13 +40,15 @@ class Reserving:
         self._request = request
         self._context = context
         self._admissions: dict[Device, Admission] = {}
+        self._can_ever_fit, self._is_worth_keeping = _Lasting(), _Lasting()
 
     def find_rooms(self, match: Match, amount: Amount, ledger: Ledger | None) -> dict[Device, Room]:
         """The room on each candidate. Raise if too few of them could ever hold the amount.
 
         `ledger` is None if the request only looks, and nobody has made the lock directory yet.
         """
-        rooms = {device: self._room(device, amount, ledger) for device in match.candidates}
+        self._admissions |= {d: self._admission(d, amount, ledger) for d in match.candidates}
+        rooms = {device: self._room(device, ledger) for device in match.candidates}
         if sum(room.can_ever_fit for room in rooms.values()) < match.fewest:
             raise NoDeviceError(self._why_never(match, rooms))
         return rooms
@@ -74,43 +78,62 @@ class Reserving:
         )
         return f"it needs {counted(match.fewest, 'device')} with room for {needed}, and {limits}"
 
-    def _room(self, device: Device, amount: Amount, ledger: Ledger | None) -> Room:
+    def _admission(self, device: Device, amount: Amount, ledger: Ledger | None) -> Admission:
         load, total = self._facts.load(device), self._context.inventory.memory_of(device)
         lease = ledger.parents_reservation(device) if ledger else None
-        parent = lease.entry if lease else None
+        parent = ledger.with_worker(lease.entry) if ledger and lease and lease.entry else None
         whole = parent.size if parent else _usable_memory(total, load)
         size = whole_mebibytes(amount.octets) or _percentage(amount.percent, whole)
-        capacity = self._left_by(parent, load) if parent else total
-        admission = Admission(size, capacity, load, is_own_job=self._request.purpose == "use")
-        self._admissions[device] = admission
+        beneficiary = _BENEFICIARIES.get(self._request.purpose, "its job")
+        return Admission(size, total, load, parent=parent, beneficiary=beneficiary)
 
+    def _room(self, device: Device, ledger: Ledger | None) -> Room:
+        admission = self._admissions[device]
         others = ledger.reservations(device) if ledger else []
-        spare = admission.room(others)
-        # Nobody will give anything back on an idle device, nor will this process's own use().
-        is_unused = not others and load.processes == () and is_idle(device, self._facts)
-        held = self._context.claim_of_use
-        own = {entry.start for entry in held.reservations_on(device)} if held else set()
-        stays = sum(entry.size for entry in others if entry.start in own)
+        needed = admission.size * self._request.jobs_per_device
+        most = self._most(device, others, ledger)
+        # A claim's holder may have any amount, and gives all of it back.
+        is_claimed = bool(ledger and not others and ledger.is_claimed(device))
+        would_fit = is_claimed or needed <= admission.room_after(others)
         return Room(
-            size,
-            size * self._request.jobs_per_device,
-            spare=spare,
-            after_holders=admission.room_after(others),
-            most=spare if is_unused else capacity - stays,
-            reserved=sum(entry.size for entry in others),
-            reservations={entry.start for entry in others},
-            is_own=bool(held and self._request.purpose == "use" and (own or held.covers(device))),
+            admission.size,
+            needed,
+            spare=admission.room(others),
+            most=most,
+            reservations={entry.start: entry.size for entry in others},
+            can_ever_fit=self._can_ever_fit.judge(device, needed <= most),
+            is_worth_keeping=self._is_worth_keeping.judge(device, would_fit),
+            is_held_now=bool(ledger and ledger.has_lock_on(device)),
         )
 
-    def _left_by(self, parent: Entry, load: Load) -> int:
-        """A parent's reservation, less what the processes between it and this one have taken."""
-        line = list(processes.lineage(os.getpid()))
-        if not (parent.is_credited and processes.is_in_first_namespace() and parent.pid in line):
-            return parent.size
-        above = set(line[: line.index(parent.pid) + 1])
-        if self._request.purpose == "use":  # Its own memory is to be part of the new reservation.
-            above.remove(os.getpid())
-        return parent.size - sum(p.memory or 0 for p in load.processes or () if p.pid in above)
+    def _most(self, device: Device, others: list[Entry], ledger: Ledger | None) -> int:
+        """The bytes that the device could give at best, however long the request waits."""
+        admission, load = self._admissions[device], self._facts.load(device)
+        is_divided = ledger and ledger.parents_reservation(device)
+        if not others and (is_divided or (load.processes == () and is_idle(device, self._facts))):
+            most = admission.room([])  # Nobody is going to give anything back.
+        else:
+            held = self._context.claim_of_use
+            own = {entry.start for entry in held.reservations_on(device)} if held else ()
+            most = admission.capacity - sum(entry.size for entry in others if entry.start in own)
+        return min(most, admission.size) if load.exclusive else most
+
+
+class _Lasting:
+    """A hope for each device, which is given up only once it has failed for some seconds.
+
+    A job's memory may be freed a moment after its reservation, and until then looks like a
+    stranger's. A waiter must neither fail for that, nor let later jobs overtake it.
+    """
+
+    def __init__(self) -> None:
+        self._give_up_at: dict[Device, float] = {}
+
+    def judge(self, device: Device, holds_now: bool) -> bool:
+        now = time.monotonic()
+        latest = min(self._give_up_at.get(device, now), now + _LINGERING)
+        self._give_up_at[device] = float("inf") if holds_now else latest
+        return now < self._give_up_at[device]
 
 
 def confirmed(loads: Mapping[Device, Load], inventory: Inventory) -> dict[Device, Load]:

@@ -67,7 +67,9 @@ def plan_for_one_process(selector: Selector, met: Met, request: Request, context
     return _plan(view, for_children, owner, met, request, context)
 
 
-def plans_for_workers(each: int, met: Met, request: Request, context: Context) -> list[Plan]:
+def plans_for_workers(
+    selector: Selector, each: int, met: Met, request: Request, context: Context
+) -> list[Plan]:
     """A plan for every `each` of the devices, and that again for each further job on a device."""
     rank = context.rank_for(request.source)
     devices = met.devices(rank)
@@ -76,7 +78,9 @@ def plans_for_workers(each: int, met: Met, request: Request, context: Context) -
             f"{counted(len(devices), 'device')} ({listed(devices)}) cannot be dealt "
             f"{each} to a worker. Select a multiple of that, as with count=."
         )
-    owner = Owner("", has_pick=False, rank_tag=rank.tag if rank else None, is_private=True)
+    # A worker that repeats a `reserve=` keeps its reservation, and does not take a part of it.
+    key = str(selector) if met.reserved else ""
+    owner = Owner(key, has_pick=False, rank_tag=rank.tag if rank else None, is_private=True)
     groups = (devices[start : start + each] for start in range(0, len(devices), each))
     views = [_hidden(group, request.settings.layer, context) for group in groups]
     jobs = range(request.jobs_per_device)

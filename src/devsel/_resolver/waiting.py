@@ -9,7 +9,7 @@ from _devsel_guard import job_of
 from devsel._device import by_backend
 from devsel._errors import BusyError
 from devsel._host import processes
-from devsel._selector.pick import could_be_met
+from devsel._resolver.queueing import Passing, Watch, could_still_be_met
 from devsel._text import counted, listed, quoted
 from devsel.backends import _registry
 
@@ -34,6 +34,7 @@ class Wait:
         self._selector = selector
         self._context = context
         self._patience = 0 if request.purpose == "look" else request.settings.wait
+        self._passing = Passing()
         self._began = time.monotonic()
         self._is_live = os.isatty(2) and context.numbering_env.get("TERM") != "dumb"
         self._second_drawn: int | None = None
@@ -48,7 +49,7 @@ class Wait:
     def for_a_change(self, busy: list[Busy], ledger: Ledger | None) -> None:
         """Return when another attempt is worth making. Raise `BusyError` if none will be."""
         candidates = [device for each in busy for device in each.candidates]
-        if not any(_could_be_met(each, each.own) for each in busy):
+        if not any(could_still_be_met(each, each.kept_by_this_job) for each in busy):
             raise self._error(busy, ledger, self._advice_on_own_claim(busy))
         if self._seconds_left() <= 0:
             wait = "Wait longer" if self._patience else "Wait (wait=, DEVSEL_WAIT or --wait)"
@@ -61,15 +62,16 @@ class Wait:
             time.sleep(max(min(_REMEASURE, self._seconds_left()), 0))
 
     def _advice_on_own_claim(self, busy: list[Busy]) -> str:
-        held, own = self._context.claim_of_use, [d for each in busy for d in each.own]
-        if held and any(held.overlaps(device, "claim") for device in own):
+        held = self._context.claim_of_use
+        kept = (device for each in busy for device in each.kept_by_this_job)
+        if held and any(held.overlaps(d, "claim") or held.overlaps(d, "reservation") for d in kept):
             return (
                 "This process's own use() holds what is missing, so no wait would end. "
                 "Ask for less, or pass the Selection that use() gave."
             )
         return (
-            "This job's own reservation is in the way, so no wait would end. "
-            "Name the device or pick it with best, to run inside that reservation."
+            "The reservation that this job runs in is in the way, so no wait would end. "
+            "Name the device or pick it with best, to run inside that."
         )
 
     def _remark_on_masks(self, candidates: list[Device]) -> str:
@@ -86,12 +88,13 @@ class Wait:
 
     def _stand_in_queue(self, busy: list[Busy], ledger: Ledger) -> None:
         """Queue until another attempt could succeed, or until the time is up."""
-        watches = [_Watch(each, ledger) for each in busy]
+        watches = [Watch(each, ledger) for each in busy]
+        needs = self._passing.needs(busy, ledger)
         measured_at = moved_at = time.monotonic()
         position = 0
         while (seconds_left := self._seconds_left()) > 0:
             marks = {mark for each in busy for mark in ledger.marks_for(each.wanted, each.rooms)}
-            ledger.queue.wait_for(marks, str(self._selector))
+            ledger.queue.wait_for(marks, str(self._selector), needs)
             if position != ledger.queue.position:
                 position, moved_at = ledger.queue.position, time.monotonic()
             self._draw(busy, ledger, ahead=position)
@@ -146,30 +149,6 @@ class Wait:
             self._is_live = False
 
 
-class _Watch:
-    """Tells a waiter whether something that was in the way of one choice has gone."""
-
-    def __init__(self, busy: Busy, ledger: Ledger) -> None:
-        self._busy = busy
-        self._ledger = ledger
-        self._ever_blocked = set(busy.obstacles)
-
-    def is_worth_an_attempt(self, *, is_stale: bool) -> bool:
-        """`is_stale` says that the load may have changed, which only an attempt would show."""
-        busy = self._busy
-        blocked = set(self._ledger.obstacles(busy.candidates, busy.rooms))
-        has_opened = bool(self._ever_blocked - blocked)
-        self._ever_blocked |= blocked
-        if not _could_be_met(busy, blocked):
-            return False
-        still_open = (device for device in busy.rooms if device not in blocked)
-        return has_opened or is_stale or any(map(self._has_lost_a_reservation, still_open))
-
-    def _has_lost_a_reservation(self, device: Device) -> bool:
-        standing = {entry.start for entry in self._ledger.reservations(device)}
-        return not self._busy.rooms[device].reservations <= standing
-
-
 def _who_is_ahead(busy: list[Busy], ledger: Ledger) -> str:
     """A line for each of the first waiters that want the same devices."""
     marks = {mark for each in busy for mark in ledger.rivals_of(each.candidates, each.rooms)}
@@ -190,11 +169,6 @@ def _claimers(busy: list[Busy], ledger: Ledger | None) -> dict[Device, list[int]
 
     found = holders(ledger, [device for each in busy for device in each.reasons])
     return {device: pids_with_a_right(own) for device, own in found.items()}
-
-
-def _could_be_met(busy: Busy, blocked: set[Device]) -> bool:
-    too_small = {device for device, room in busy.rooms.items() if not room.can_ever_fit}
-    return all(could_be_met(match, blocked | too_small) for match in busy.awaited)
 
 
 def _pause(position: int, seconds_unmoved: float) -> float:

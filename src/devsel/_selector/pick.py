@@ -18,14 +18,14 @@ IDLE_PERCENT = 10
 
 
 class Room:
-    """The bytes that matter for reserving on one device.
+    """Whether one device has room for a request's reservations.
 
-    size:          what each job would reserve, and `needed` what all of the request's jobs would.
-    spare:         what can be reserved now.
-    after_holders: what could be once the reservations have ended, beside other people's processes.
-    most:          what could be at best, however long one waits.
-    reserved:      what other jobs have reserved, and `reservations` tells those apart.
-    is_own:        whether the request replaces what this process holds there.
+    size:             the bytes for each job, and `needed` those for all of the request's jobs.
+    spare:            the bytes that can be reserved now.
+    reservations:     the bytes of each reservation that stands there, by its place in the book.
+    can_ever_fit:     False if no wait would help. `most` then says what the device could give.
+    is_worth_keeping: whether the request would fit once the device's holders have ended.
+    is_held_now:      whether the request replaces what this process holds there.
     """
 
     def __init__(
@@ -34,24 +34,20 @@ class Room:
         needed: int,
         *,
         spare: int,
-        after_holders: int,
         most: int,
-        reserved: int,
-        reservations: set[int],
-        is_own: bool = False,
+        reservations: dict[int, int],
+        can_ever_fit: bool,
+        is_worth_keeping: bool,
+        is_held_now: bool,
     ) -> None:
         self.size: Final = size
         self.needed: Final = needed
         self.spare: Final = spare
-        self.after_holders: Final = after_holders
         self.most: Final = most
-        self.reserved: Final = reserved
         self.reservations: Final = reservations
-        self.is_own: Final = is_own
-
-    @property
-    def can_ever_fit(self) -> bool:
-        return self.needed <= self.most
+        self.can_ever_fit: Final = can_ever_fit
+        self.is_worth_keeping: Final = is_worth_keeping
+        self.is_held_now: Final = is_held_now
 
 
 class Facts:
@@ -114,8 +110,7 @@ def could_be_met(match: Match, blocked: Container[Device]) -> bool:
 def is_worth_waiting_for(match: Match, device: Device, facts: Facts) -> bool:
     """False for a device that would still be short of memory once its holders have gone."""
     if room := facts.rooms.get(device):
-        is_claimed = facts.obstacles.get(device) == "claimed"
-        return room.can_ever_fit and (is_claimed or room.after_holders >= room.needed)
+        return room.can_ever_fit and room.is_worth_keeping
     return _activity(device, facts) is not None or _shortage(match, device, facts) is None
 
 
@@ -147,15 +142,16 @@ def _objection(match: Match, device: Device, facts: Facts) -> str | None:
 def _lack_of_room(room: Room, device: Device, facts: Facts) -> str | None:
     if facts.obstacles.get(device) in ("claimed", "unusable"):
         return facts.obstacle_in_words(device)
-    if room.spare < room.needed:
-        return f"only {_room_in_words(room)}"
     if facts.load(device).exclusive and (room.reservations or room.needed > room.size):
         return "exclusive, so it takes only one job"
+    if room.spare < room.needed:
+        return f"only {_room_in_words(room)}"
     return facts.obstacle_in_words(device)
 
 
 def _room_in_words(room: Room) -> str:
-    others = f", with {size(room.reserved)} reserved" if room.reserved else ""
+    reserved = sum(room.reservations.values())
+    others = f", with {size(reserved)} reserved" if reserved else ""
     return f"{size(max(room.spare, 0))} to spare{others}"
 
 
@@ -165,10 +161,10 @@ def _spread(devices: list[Device], facts: Facts) -> list[Device]:
     def order(device: Device) -> tuple[bool, int, int]:
         room = facts.rooms[device]
         jobs = max(len(room.reservations), len(facts.other_pids(device)))
-        return not room.is_own, jobs, -room.spare
+        return not room.is_held_now, jobs, -room.spare
 
     ordered = sorted(devices, key=order)
-    unheld = (d for d in ordered if not (facts.rooms[d].reservations or facts.rooms[d].is_own))
+    unheld = (d for d in ordered if not (facts.rooms[d].reservations or facts.rooms[d].is_held_now))
     last_idle = [device for device in unheld if is_idle(device, facts)][-1:]
     return [device for device in ordered if device not in last_idle] + last_idle
 

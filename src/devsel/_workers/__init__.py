@@ -9,7 +9,7 @@ from devsel._process import report
 from devsel._process.apply import context_for_others
 from devsel._resolver import resolve
 from devsel._resolver.request import Request
-from devsel._selection import Selection
+from devsel._selection import Selection, plan_of
 
 if TYPE_CHECKING:
     from devsel._host.settings import Settings
@@ -33,7 +33,7 @@ class Assignment:
         context = context_for_others()
         request = Request(
             selector,
-            "launch",
+            "workers",
             settings,
             devices_per_worker=devices_per_worker,
             jobs_per_device=workers_per_device,
@@ -51,6 +51,11 @@ class Assignment:
     def descriptors_for(self, selection: Selection) -> list[int]:
         """A worker that inherits these keeps its devices claimed, even if this process dies."""
         return self._claim.descriptors_for_child(selection.devices) if self._claim else []
+
+    def note_start(self, selection: Selection, pid: int) -> None:
+        """Say which process runs on a selection, so that its memory counts as its reservation's."""
+        if self._claim:
+            self._claim.name_worker(plan_of(selection).leases, pid)
 
     def release(self) -> None:
         if self._claim:

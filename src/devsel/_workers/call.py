@@ -57,7 +57,7 @@ def _call(
     settings = Settings(_host.environment(), wait=wait, layer=layer, bind_cpus=bind_cpus)
     assignment = Assignment(selector, settings, devices_per_worker=None)
     try:
-        with Worker(assignment.selections[0], bind_cpus=settings.bind_cpus) as worker:
+        with Worker(assignment, assignment.selections[0]) as worker:
             # A module knows the function under its name only with the decorator, so that is sent.
             return worker.run((_call_undecorated, (placed, args, kwargs), {}))
     finally:

@@ -117,8 +117,7 @@ class _Crew:
         self._closed = self._aborted = False
         self._broken: WorkerError | None = None
         self._workers = [
-            Worker(selection, setup, bind_cpus=assignment.settings.bind_cpus)
-            for selection in assignment.selections
+            Worker(assignment, selection, setup) for selection in assignment.selections
         ]
         self._working = len(self._workers)
         self._done = threading.Event()

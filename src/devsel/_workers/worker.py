@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from devsel._host import Changes
     from devsel._selection import Selection
+    from devsel._workers import Assignment
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -45,12 +46,13 @@ class Worker:
     """The worker for one selection. Its process is replaced if it dies. One thread drives it."""
 
     def __init__(
-        self, selection: Selection, setup: bytes | None = None, *, bind_cpus: bool
+        self, assignment: Assignment, selection: Selection, setup: bytes | None = None
     ) -> None:
         self.selection = selection
         self._environment = selection.environ()
         self._setup = setup
-        self._bind_cpus = bind_cpus
+        self._assignment = assignment
+        self._bind_cpus = assignment.settings.bind_cpus
         method = multiprocessing.get_start_method(allow_none=True)  # joblib's workers say "loky".
         self._start_method = method if method in ("fork", "forkserver", "spawn") else None
         self._is_busy = False
@@ -89,6 +91,7 @@ class Worker:
                 )
                 process.start()
                 self._process = process
+        self._assignment.note_start(self.selection, process.pid)
         try:
             if self._setup:
                 self._exchange(self._setup)

@@ -20,6 +20,3 @@ JAX_RANK_DEVICES = "JAX_LOCAL_DEVICE_IDS"
 
 #: The one variable with which torchrun's --virtual-local-rank tells ranks apart.
 TORCHRUN_MASK = "CUDA_VISIBLE_DEVICES"
-
-#: The backends whose torch, from 2.10 on, can be given a memory limit in a variable.
-TORCH_LIMIT_BY_VARIABLE = frozenset({"cuda", "rocm"})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -21,19 +22,20 @@ if TYPE_CHECKING:
     from devsel._host import Changes
     from devsel._workers import Assignment
 
-_ADOPT = f"from {__name__} import adopt; adopt(channel.receive())"
+_ADOPT = f"from {__name__} import adopt; channel.send(adopt(channel.receive()))"
 # Whether the run that is about to begin is in a worker that has its device. PYTEST_XDIST_WORKER
 # cannot tell, since a run that a test starts inherits it too.
 _is_placed = False
 
 
-def adopt(changes: Changes) -> None:
-    """Runs in each new worker, before pytest does."""
+def adopt(changes: Changes) -> int:
+    """Runs in each new worker, before pytest does, and gives its pid."""
     global _is_placed
     from devsel._process.keep import begin_worker
 
     _is_placed = True
     begin_worker(changes)
+    return os.getpid()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -122,8 +124,9 @@ class _WorkerPlacer:
             raise pytest.UsageError("--devsel places only workers on this machine")
         if id(gateway.spec) not in self._selections:
             self._selections[id(gateway.spec)] = next(self._turns)
-        channel = gateway.remote_exec(_ADOPT)
-        channel.send(plan_of(self._selections[id(gateway.spec)]).variables_to_write())
+        selection, channel = self._selections[id(gateway.spec)], gateway.remote_exec(_ADOPT)
+        channel.send(plan_of(selection).variables_to_write())
+        self._assignment.note_start(selection, channel.receive())
         channel.waitclose()
 
     def pytest_report_header(self) -> str:

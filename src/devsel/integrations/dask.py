@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
 import logging
 import os
@@ -24,6 +25,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. Install devsel with its extra `dask`.") from None
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from devsel._host.settings import Layer
 
 __all__ = ["LocalDeviceCluster"]
@@ -79,7 +82,11 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
         workers = {
             str(selection): {
                 "cls": _Worker,
-                "options": {"env": selection.environ() | config, "nanny": options},
+                "options": {
+                    "env": selection.environ() | config,
+                    "nanny": options,
+                    "note_start": functools.partial(self._assignment.note_start, selection),
+                },
             }
             for selection in self._assignment.selections
         }
@@ -120,16 +127,23 @@ class _Worker(ProcessInterface):  # type: ignore[misc]
     """A nanny in a process of its own. `Nanny(env=)` would be too late: `__main__` runs first."""
 
     def __init__(
-        self, scheduler: str, name: str, env: dict[str, str], nanny: dict[str, Any]
+        self,
+        scheduler: str,
+        name: str,
+        env: dict[str, str],
+        nanny: dict[str, Any],
+        note_start: Callable[[int], None],
     ) -> None:
         super().__init__()
         spec = json.dumps({"cls": "distributed.Nanny", "opts": {**nanny, "name": name}})
         parent = json.dumps([os.getpid(), [path for path in sys.path if isinstance(path, str)]])
         self._command = [sys.executable, "-c", _NANNY, scheduler, "--spec", spec, parent]
         self._env = env
+        self._note_start = note_start
 
     async def start(self) -> None:
         self.process = subprocess.Popen(self._command, env=self._env, stdin=subprocess.DEVNULL)
+        self._note_start(self.process.pid)
         await super().start()
 
     async def close(self) -> None:
