@@ -37,7 +37,7 @@ _BEGIN = "date +%s.%N > began; "
 _TOOLS = {
     "devsel": (
         "devsel run cuda:reserve={size}G --wait -- {command}",
-        _BEGIN + "parallel --will-cite -j 64 < jobs",
+        _BEGIN + "parallel --will-cite -j 0 < jobs",
     ),
     "gflow": ("gbatch --gpus 1 --shared --gpu-memory {size}G {command}", _GFLOW),
     "gpusched": ("[vram={size}G] {command}", _BEGIN + "gpusched jobs"),

@@ -94,7 +94,8 @@ def _hold(module: Any, kind: str) -> None:
     # A cap ends at another machine, and where another job begins, as the guard does.
     if not cap or cap["machine"] != _devsel_guard.MACHINE:
         return
-    if _devsel_guard.job_of(os.environ) not in ("", cap["job"]):
+    job, _, _step = _devsel_guard.job_of(os.environ).partition(".")
+    if job not in ("", cap["job"].partition(".")[0]):
         return
     if any("per_process_memory_fraction" in os.environ.get(name, "") for name in _TORCH_SETTINGS):
         return

@@ -8,6 +8,12 @@ from rig.host import next_value
 from support import eventually
 
 WAIT = {"DEVSEL_WAIT": "inf"}
+CONTAINER = "unshare", "--map-root-user", "--pid", "--fork"
+
+
+def started_by(way, selector):
+    """What stands before a command, to give it a selection by "hook" or by "run"."""
+    return ("env", f"DEVSEL={selector}") if way == "hook" else ("devsel", "run", selector, "--")
 
 
 def holding(host, selector, **options):

@@ -103,6 +103,5 @@ def has_claim_come(names: Names, holder: Descriptor) -> bool:
 
 def _is_sheltered(ledger: Ledger, device: Device) -> bool:
     """Whether other claims are kept out already, by this process's or by a parent's reservation."""
-    return bool(ledger.parents_reservation(device)) or ledger.can_turn_claim_into_reservation(
-        device
-    )
+    is_inside_one = ledger.parents_reservation(device) is not None
+    return is_inside_one or ledger.can_turn_claim_into_reservation(device)

@@ -148,6 +148,7 @@ class Picker:
         return verdict if claimable.taken else claimable
 
     def _own_part(self, verdict: Verdict) -> list[Device]:
+        """Ranks that each insist on a claim can only have their own shares."""
         if not self._request.claims_alone:
             return verdict.taken
         return share_of(verdict, self._context.rank_for(self._request.source))
@@ -160,7 +161,8 @@ class Picker:
             self._look(lockable)
             for device in refused:
                 if refused.count(device) >= _MOST_REFUSALS:
-                    self._facts.obstacles.setdefault(device, "claimed")
+                    is_faulty = device in ledger.faults
+                    self._facts.obstacles[device] = "unusable" if is_faulty else "claimed"
             picked = self._pick(matches)
             if isinstance(picked, Busy):
                 if not all(could_be_met(match, ledger.faults) for match in picked.awaited):
