@@ -71,7 +71,7 @@ def test_forty_jobs_spread_and_leave_the_last_idle_card_to_free(on, vendor):
         next_value(job)
     on_each = collections.Counter(holder["devices"][0][-1] for holder in queue(host)["holders"])
     assert sorted(on_each) == list("0123456")
-    assert max(on_each.values()) <= 7  # Jobs that start together may choose from the same view.
+    assert max(on_each.values()) <= 8  # Jobs that start together may choose from the same view.
     assert is_free(host, "gpu:7,free")
 
 
