@@ -111,7 +111,8 @@ def _hold(module: Any, kind: str) -> None:
 def _limit(module: Any, index: int, limit: int) -> None:
     wanted = min(limit / module.get_device_properties(index).total_memory, 1.0)
     ask = getattr(module, "get_per_process_memory_fraction", None)  # Older ones cannot be asked.
-    if ask and not any(abs(ask(index) - ours) < 1e-5 for ours in _our_fractions):
+    in_force = ask(index) if ask else 1.0
+    if not any(abs(in_force - ours) < 1e-5 for ours in _our_fractions):
         return
     _our_fractions.add(wanted)
     current = module.current_device()

@@ -50,6 +50,10 @@ class Names:
             self.marks = {card}
             self.rivals = {card, f"{card}+"}
 
+    def rivals_of_reserver(self, *, has_company: bool) -> set[str]:
+        """Reservers set a claim's marks too. So beside other reservers, those mean no claim."""
+        return self.rivals - self.marks if has_company else self.rivals
+
 
 class Lease:
     """Tells a descendant that it is inside `depth` claims on the device that has `key`.

@@ -215,7 +215,10 @@ class Ledger:
         return claim
 
     def still_stand(self, leases: Sequence[Lease]) -> bool:
-        """If an ancestor let go before this job's marks were set, an outsider may have come in."""
+        """Whether the ancestors still hold all of `leases`. Those that have ended are forgotten.
+
+        If an ancestor let go before this job's marks were set, an outsider may have come in.
+        """
         if all(map(self._stands, leases)):
             return True
         self._leases, self._names = list(filter(self._stands, self._leases)), {}
@@ -244,11 +247,10 @@ class Ledger:
         if self._reusable.covers(device):
             return "claimed" if to_reserve and not self._reusable.can_give_up(device) else None
         names = self.names_to_reserve(device) if to_reserve else self.names(device)
-        # Reservers set a claim's marks too, so the book tells which of the two has set them.
         is_reserved = not Book("reservation", names.name).is_empty(self.directory.descriptor)
         if is_reserved and not to_reserve:
             return "reserved"
-        rivals = names.rivals - names.marks if is_reserved else names.rivals
+        rivals = names.rivals_of_reserver(has_company=is_reserved)
         return "claimed" if any(map(self._is_marked, rivals)) else None
 
     def _lock_names(self, names: Names) -> Lock | None:

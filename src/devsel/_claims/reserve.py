@@ -96,8 +96,8 @@ def has_room_still(others: list[Entry], entry: Entry, admission: Admission) -> b
 
 
 def has_claim_come(names: Names, holder: Descriptor) -> bool:
-    """Reservers set a claim's marks too. Only an admitted one's seal tells them apart."""
-    rivals = names.rivals - names.marks if is_marked(holder, names.seal) else names.rivals
+    """This goes by the seal and not by the book, whose entries may yet be withdrawn."""
+    rivals = names.rivals_of_reserver(has_company=is_marked(holder, names.seal))
     return any(is_marked(holder, name) for name in rivals)
 
 

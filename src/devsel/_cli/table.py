@@ -132,9 +132,9 @@ def _users(row: Row, roomy: bool) -> Text:
         right = "claimed" if is_claim else f"{size(row.reserved)} reserved"
         holders = listed(dict.fromkeys(map(name, row.entitled)), _MOST_NAMED)
         parts.append(Text(f"{right}: {holders}" if holders else right, "yellow"))
+    are_intruders = row.has_a_known_claimer()
     for other in dict.fromkeys(map(name, row.others())):
-        is_intruder = row.has_a_known_claimer()
-        parts.append(Text(f"{other} on another's claim", "red") if is_intruder else Text(other))
+        parts.append(Text(f"{other} on another's claim", "red") if are_intruders else Text(other))
     if row.hidden_by and roomy:
         parts.append(Text(f"hidden by {', '.join(row.hidden_by)}"))
     return Text(", ").join(parts)

@@ -33,7 +33,7 @@ _BENEFICIARIES: dict[Purpose, Beneficiary] = {"use": "this process", "workers": 
 
 
 class Reserving:
-    """One request's reservations. It remembers the terms on which it last saw each device."""
+    """One request's reservations. `find_rooms` notes each device's admission for `reserve`."""
 
     def __init__(self, facts: Facts, request: Request, context: Context) -> None:
         self._facts = facts
@@ -67,7 +67,7 @@ class Reserving:
     def _why_never(self, match: Match, rooms: dict[Device, Room]) -> str:
         if not any(map(self._context.inventory.memory_of, rooms)):
             return f"nothing can be reserved on {listed(rooms)}, whose memory is unknown"
-        # In MiB, since a card of 24 GiB falls short of that by less than a GiB's last digit.
+        # In MiB, since in GiB both 24,576 and 24,572 would read 24.0.
         needed = listed(dict.fromkeys(f"{room.needed // MIB:,} MiB" for room in rooms.values()))
         if (jobs := self._request.jobs_per_device) > 1:
             needed += f" ({jobs} workers)"
@@ -120,7 +120,7 @@ class Reserving:
 
 
 class _Lasting:
-    """A hope for each device, which is given up only once it has failed for some seconds.
+    """A yes or no for each device. A yes turns to no only after some seconds of no.
 
     A job's memory may be freed a moment after its reservation, and until then looks like a
     stranger's. A waiter must neither fail for that, nor let later jobs overtake it.
