@@ -1,6 +1,5 @@
 """What the rig needs beside Python packages. Each piece is fetched or built once, on first use."""
 
-import fcntl
 import functools
 import hashlib
 import importlib.util
@@ -34,15 +33,15 @@ def program(name, conda_package):
 
 
 def conda(package):
-    def install(folder):
-        tool = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
-        if tool is None:
-            raise Unavailable(f"needs micromamba, to fetch {package} from conda-forge")
-        _run(
-            tool, "create", "-qy", "-p", folder, "--override-channels", "-c", "conda-forge", package
-        )
+    return once(package.replace("=", "-"), lambda folder: create_conda(folder, package))
 
-    return _once(package.replace("=", "-"), install)
+
+def create_conda(folder, package, *options):
+    tool = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+    if tool is None:
+        raise Unavailable(f"needs micromamba, to fetch {package} from conda-forge")
+    channel = "--override-channels", "-c", "conda-forge"
+    _run(tool, "create", "-qy", "-p", folder, *channel, *options, package)
 
 
 def nvidia():
@@ -54,7 +53,7 @@ def nvidia():
         _library("cudart.c", folder / "cudart.so", f"-L{folder}", "-l:libcuda.so.1", "-ldl")
         _compile(DRIVERS / "nvidia_smi.c", folder / "nvidia-smi")
 
-    return _once(f"{BUILT}/nvidia", build)
+    return once(f"{BUILT}/nvidia", build)
 
 
 def hip():
@@ -69,7 +68,7 @@ def kfd():
         (folder / "libstdc++.so.6").symlink_to(hip() / "lib/libstdc++.so.6")
         _library("kfd.c", folder / "kfd.so", f"-I{folder}")
 
-    return _once(f"{BUILT}/kfd", build) / "kfd.so"
+    return once(f"{BUILT}/kfd", build) / "kfd.so"
 
 
 def amdsmi():
@@ -86,7 +85,7 @@ def amdsmi():
         (folder / "unsupported.c").write_text("\n".join(stubs))
         _library("amd_smi.c", folder / "lib/libamd_smi.so", folder / "unsupported.c")
 
-    return _once(f"{BUILT}/amdsmi", build)
+    return once(f"{BUILT}/amdsmi", build)
 
 
 def package(requirement):
@@ -95,7 +94,7 @@ def package(requirement):
     def install(folder):
         _run(sys.executable, "-m", "pip", "install", "--no-deps", "-t", folder, requirement)
 
-    return _once(f"package-{requirement.replace('==', '-')}", install)
+    return once(f"package-{requirement.replace('==', '-')}", install)
 
 
 def level_zero_loader():
@@ -112,7 +111,7 @@ def intel():
             "level_zero.c", folder / "legacy/libze_intel_gpu_legacy1.so.1", headers, "-DLEGACY"
         )
 
-    return _once(f"{BUILT}/intel", build)
+    return once(f"{BUILT}/intel", build)
 
 
 def release(commit):
@@ -124,7 +123,7 @@ def release(commit):
         _run("git", "archive", "--prefix=devsel/", "-o", archive, commit, cwd=PROJECT)
         _run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", archive)
 
-    return _once(f"release-{commit}-{sys.implementation.cache_tag}", install) / "bin"
+    return once(f"release-{commit}-{sys.implementation.cache_tag}", install) / "bin"
 
 
 @functools.cache
@@ -170,7 +169,7 @@ def tool(name):
         _run(sys.executable, "-m", "venv", "--without-pip", folder)
         _run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", name)
 
-    return _once(f"tool-{name}-{sys.implementation.cache_tag}", install) / "bin" / name
+    return once(f"tool-{name}-{sys.implementation.cache_tag}", install) / "bin" / name
 
 
 def _level_zero_headers():
@@ -185,10 +184,13 @@ def _level_zero_headers():
             raise Unavailable("needs Level Zero's headers (libze-dev, level-zero-devel)") from None
         _run("dpkg", "-x", *folder.glob("*.deb"), folder)
 
-    return _once("level-zero-headers", unpack) / "usr/include"
+    return once("level-zero-headers", unpack) / "usr/include"
 
 
-def _once(name, make):
+def once(name, make):
+    """The folder that `make` has filled, in this run or an earlier one."""
+    import fcntl  # The tests on Windows import this module, but make nothing.
+
     folder, done = CACHE / name, CACHE / f"{name}.done"
     if not done.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)

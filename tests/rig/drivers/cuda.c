@@ -2,7 +2,6 @@
  * How it reads CUDA_VISIBLE_DEVICES is a model of the real driver, not evidence about it. */
 #include "nvidia_machine.h"
 #include <signal.h>
-#include <sys/mman.h>
 
 enum { SUCCESS, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101, NOT_SUPPORTED = 801 };
 enum { ATTRIBUTE_INTEGRATED = 18, ATTRIBUTE_BUS = 33, ATTRIBUTE_MAJOR = 75, ATTRIBUTE_MINOR = 76 };

@@ -5,7 +5,12 @@
  * GPUs are in PCI order, which is NVML's. */
 #pragma once
 #define _GNU_SOURCE
+#ifdef _WIN32
+#include "on_windows.h"
+#else
 #include "allocations.h"
+#include <sys/mman.h>
+#endif
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
