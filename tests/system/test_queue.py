@@ -153,15 +153,15 @@ def test_a_job_with_a_claim_by_name_is_kept_on_its_card(on):
 def test_a_claim_that_stalls_while_a_cleaner_removes_its_file_does_not_double(on):
     code = """
         import glob
-        from devsel._claims import ledger
-        mark = ledger.lock_marks
+        from devsel._claims.directory import Descriptor
+        mark = Descriptor.set_marks
         def stall(*arguments):
-            ledger.lock_marks = mark
+            Descriptor.set_marks = mark
             for file in glob.glob(os.environ["DEVSEL_LOCK_DIR"] + "/*"):
                 os.unlink(file)
             witness.report(str(devsel.claim("0,free").__enter__()))
             mark(*arguments)
-        ledger.lock_marks = stall
+        Descriptor.set_marks = stall
         with devsel.claim("free") as selection:
             witness.report(str(selection))
     """

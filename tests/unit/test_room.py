@@ -105,13 +105,13 @@ def test_the_stored_form_of_a_book(tmp_path):
     for size, holder in enumerate(holders, start=1):
         book.add(holder, book.entries(holder), size * MIB, is_credited=True)
     holders.pop().close()
-    entries = book.entries(directory.descriptor)
+    entries = book.entries(directory.reader)
     assert sorted(each.length for each in entries) == list(range(1, 50))
     number = int.from_bytes(b"reservation:cuda-GPU-a0", "big") % (2**25 - 39)
     starts = {each.start - each.slot * SLOT_BYTES for each in entries}
     assert (starts, SLOT_BYTES) == ({2**62 + number * 2**37 + 2 * os.getpid() + 1}, 2**25)
-    assert book.stamps(directory.descriptor).keys() == {each.slot for each in entries}
-    for descriptor in (*holders, directory.descriptor):
+    assert book.stamps(directory.reader).keys() == {each.slot for each in entries}
+    for descriptor in (*holders, directory.reader):
         descriptor.close()
 
 

@@ -4,7 +4,7 @@ A *claim* is a set of *locks*, one for each device. A lock is kept twice, both t
 so it ends with its process: as an `flock` on the device's file in the lock directory, and as a
 *mark*. A mark is a shared lock on one byte of the directory itself, and a name decides which byte.
 Anybody can ask about a mark without disturbing it, and it holds even if a cleaner removes the
-files. Only Linux has marks.
+files. macOS has no marks, and Windows keeps them in another way.
 
 A *reservation* is a lock that several jobs can have on one device, each for some of its memory. It
 has the same files and marks, so that claims stay away, and an *entry* in the device's *book*.
@@ -19,16 +19,12 @@ lease       a device's lock names, and the leases
 book        reading and writing the entries of a device; `entry` has what one says
 queue       the order of the waiters
 directory   the lock directory, in which other users may have put anything
-descriptor  file descriptors that stay out of the program's way
+posix       the system's locks and files; `windows` has the same classes
 holders     who holds what, for messages and tables
 blocks      which `with devsel.claim()` block has which claim
 """
 
 from __future__ import annotations
-
-import sys
-
-from devsel._errors import DevselError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,8 +39,6 @@ def open_ledger(
     env: Environment, *, create: bool, leases: Sequence[str] = (), reusable: Claim | None = None
 ) -> Ledger:
     """Raise `DevselError` where claims cannot be kept. `create` makes a missing lock directory."""
-    if sys.platform == "win32":
-        raise DevselError("Windows has no claims. Select by number, or with mem=.")
     from devsel._claims.directory import Directory
     from devsel._claims.ledger import Ledger
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 
-from devsel._claims.directory import first_lock_in, lock_range, unlock_range
 from devsel._claims.entry import FIGURES, MIB, SLOT_BYTES, SLOTS, Entry
 from devsel._host import processes
 
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Final
 
-    from devsel._claims.descriptor import Descriptor
+    from devsel._claims.directory import Descriptor
     from devsel._claims.entry import Tenure
 
 _FIRST_BYTE = 1 << 62
@@ -43,7 +42,7 @@ class Book:
         self._start = _FIRST_BYTE + number * _BOOK_BYTES
 
     def is_empty(self, reader: Descriptor) -> bool:
-        return first_lock_in(reader, self._start, _ROW_BYTES) is None
+        return reader.first_lock_in(self._start, _ROW_BYTES) is None
 
     def entries(self, reader: Descriptor) -> list[Entry]:
         return [Entry(*lock) for lock in set(_locks_in(reader, self._start, _ROW_BYTES))]
@@ -61,20 +60,20 @@ class Book:
         slots = ((first + step) % SLOTS for step in range(SLOTS))
         start = self._start + next((slot for slot in slots if slot not in taken), 0) * SLOT_BYTES
         entry = Entry(start + 2 * os.getpid() + is_credited, size // MIB)
-        lock_range(holder, entry.start, entry.length)
+        holder.lock_range(entry.start, entry.length)
         now = int(time.time()) % FIGURES or FIGURES  # A length of 0 would mean "to the end".
-        lock_range(holder, start + _STAMPS + _namespace(), now)
+        holder.lock_range(start + _STAMPS + _namespace(), now)
         return entry
 
 
 def name_worker(holder: Descriptor, entry: Entry, pid: int) -> None:
     """Say which process now runs on a reservation that this one has made for a worker."""
-    unlock_range(holder, _workers_slot(entry), SLOT_BYTES)
-    lock_range(holder, _workers_slot(entry) + pid, 1)
+    holder.unlock_range(_workers_slot(entry), SLOT_BYTES)
+    holder.lock_range(_workers_slot(entry) + pid, 1)
 
 
 def with_worker(reader: Descriptor, entry: Entry) -> Entry:
-    lock = None if entry.credited_pid else first_lock_in(reader, _workers_slot(entry), SLOT_BYTES)
+    lock = None if entry.credited_pid else reader.first_lock_in(_workers_slot(entry), SLOT_BYTES)
     return Entry(entry.start, entry.length, lock[0] % SLOT_BYTES) if lock else entry
 
 
@@ -87,7 +86,7 @@ def _locks_in(reader: Descriptor, start: int, length: int) -> Iterator[tuple[int
     gaps = [(start, start + length)]
     while gaps:
         low, high = gaps.pop()
-        if low < high and (lock := first_lock_in(reader, low, high - low)):
+        if low < high and (lock := reader.first_lock_in(low, high - low)):
             yield lock
             gaps += [(low, lock[0]), (lock[0] + lock[1] if lock[1] else high, high)]
 

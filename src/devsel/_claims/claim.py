@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-
 from devsel._claims.book import name_worker
-from devsel._claims.descriptor import Descriptor, duplicate_far_up
-from devsel._claims.directory import first_lock_in, is_marked
+from devsel._claims.directory import Descriptor
 from devsel._claims.lease import Lease, Names, enclosing_keys, lock_key
 from devsel._host import processes
 
@@ -38,8 +35,8 @@ class Lock:
         """False if a descendant that has divided or joined it would keep it standing."""
         holder, lease = self.descriptors[-1], self.lease
         if lease.entry:
-            return first_lock_in(holder, lease.entry.start, lease.entry.length) is None
-        return not any(is_marked(holder, name) for name in Names(lease.key, lease.depth - 1).rivals)
+            return holder.first_lock_in(lease.entry.start, lease.entry.length) is None
+        return not any(holder.sees_mark(name) for name in Names(lease.key, lease.depth - 1).rivals)
 
     def release(self) -> None:
         # The marks go last, so that whoever sees them gone finds the files unlocked.
@@ -102,14 +99,14 @@ class Claim:
         return Claim(Lock(lock.lease, [d.duplicate() for d in lock.descriptors]) for lock in kept)
 
     def descriptors_for_child(self, devices: Sequence[Device]) -> list[int]:
-        """Duplicates of the locks on `devices`. Unlike a `Descriptor`, they survive a fork."""
-        locks = self._covering(devices)
-        return [duplicate_far_up(d.number) for lock in locks for d in lock.descriptors]
+        """What a child must inherit to keep `devices` claimed, even if this process dies."""
+        descriptors = (d for lock in self._covering(devices) for d in lock.descriptors)
+        return [number for descriptor in descriptors for number in descriptor.numbers_for_child()]
 
     def survive_exec(self) -> None:
         for lock in self.locks:
             for descriptor in lock.descriptors:
-                os.set_inheritable(descriptor.number, True)
+                descriptor.survive_exec()
 
     def release(self) -> None:
         for lock in self.locks:

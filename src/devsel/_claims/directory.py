@@ -8,24 +8,25 @@ import stat
 import sys
 import time
 
-from devsel._claims.descriptor import Descriptor
 from devsel._errors import DevselError
 from devsel._text import quoted
 
+if sys.platform == "win32":
+    from devsel._claims import windows as system
+else:
+    from devsel._claims import posix as system
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable
+    from typing import TypeVar
 
     from devsel._host import Environment
 
-if sys.platform == "win32":
-    raise ImportError("Windows has no fcntl, so `open_ledger` refuses before it imports this.")
+    T = TypeVar("T")
 
-import fcntl  # noqa: E402
-import struct  # noqa: E402
-
-_DEFAULT = "/run/lock/devsel" if sys.platform == "linux" else "/tmp/devsel"
-_FLOCK = struct.Struct("hhqqi4x")
+Descriptor = system.Descriptor
+HAS_MARKS = system.HAS_MARKS
 
 
 class UnusableError(DevselError):
@@ -33,41 +34,44 @@ class UnusableError(DevselError):
 
 
 class Directory:
+    """It opens files with care, and explains a failure. `folder` has the plain operations."""
+
     def __init__(self, env: Environment, *, create: bool) -> None:
-        self.path: str = env.get("DEVSEL_LOCK_DIR") or _DEFAULT
+        self.path: str = env.get("DEVSEL_LOCK_DIR") or system.DEFAULT_PATH
         if not os.path.isabs(self.path):
             raise UnusableError(
                 f"DEVSEL_LOCK_DIR is {quoted(self.path)}, so jobs started in different folders "
-                "would take the same device. Give a path that begins with /."
+                f"would take the same device. Give a whole path, such as {system.DEFAULT_PATH}."
             )
-        self.descriptor: Descriptor = self._open_itself(create=create)
+        self.folder = self._open_folder(create=create)
 
     def __str__(self) -> str:
         return quoted(self.path)
 
-    def is_in_place(self) -> bool:
-        return is_named(self.descriptor, self.path)
+    @property
+    def reader(self) -> Descriptor:
+        """A descriptor that has no marks or entries, and so sees all of them."""
+        return self.folder.reader
 
     def refresh(self) -> None:
         """Follow the path again. During a long wait the directory may be removed, or moved."""
-        if not self.is_in_place():
-            removed, self.descriptor = self.descriptor, self._open_itself(create=True)
-            removed.close()
+        if not self.folder.is_in_place():
+            removed, self.folder = self.folder, self._open_folder(create=True)
+            removed.reader.close()
 
     def close(self) -> None:
-        self.descriptor.close()
+        self.reader.close()
 
     def open(self, name: str, *, create: bool = True) -> Descriptor:
-        """Open a file to lock it. This never follows a link, and never waits on a FIFO."""
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        """Open a regular file to lock it."""
         try:
             try:
-                # O_CREAT on another user's file is refused in a sticky directory.
-                file = _open_patiently(name, flags, self.descriptor, tries=20 if create else 1)
+                # To create another user's file if it is missing is refused in a sticky directory.
+                file = _patiently(lambda: self.folder.open(name), tries=20 if create else 1)
             except FileNotFoundError:
                 if not create:
                     raise
-                file = self.create(name, flags)
+                file = self.folder.create(name)
         except FileExistsError:
             return self.open(name)
         except OSError as error:
@@ -78,99 +82,47 @@ class Directory:
             raise self.unusable("it is not a regular file", name)
         return file
 
-    def create(self, name: str, flags: int) -> Descriptor:
-        file = Descriptor.open(name, flags | os.O_CREAT | os.O_EXCL, self.descriptor)
-        os.fchmod(file.number, 0o644)  # Other users must be able to lock it, whatever the umask.
-        return file
+    def is_named(self, file: Descriptor, name: str) -> bool:
+        """Whether others who open `name` get this very file."""
+        try:
+            return os.path.samestat(os.fstat(file.number), self.folder.stat(name))
+        except OSError:
+            return False
 
     def new_holder(self) -> Descriptor:
         """A descriptor for marks and entries, which all last until it is closed."""
-        holder = _open_patiently(".", os.O_RDONLY, self.descriptor)
-        try_lock(holder, shared=True)  # systemd-tmpfiles does not clean a locked directory.
+        holder = _patiently(self.folder.new_holder)
+        if sys.platform != "win32":
+            try_lock(holder, shared=True)  # systemd-tmpfiles does not clean a locked directory.
         return holder
 
     def unusable(self, why: object, name: str | None = None) -> UnusableError:
         """The error for the file `name` if that exists, and otherwise for the whole directory."""
+        why = str(why).rstrip(".")  # Windows gives whole sentences.
         if name and os.path.lexists(path := os.path.join(self.path, name)):
             return UnusableError(f"cannot use {quoted(path)}: {why}. Have its owner remove it.")
         return UnusableError(
-            f"cannot keep claims in {self}: {why}. Create it for all users with "
-            "`sudo install -d -m 1777`, or set DEVSEL_LOCK_DIR to a local directory they all share."
+            f"cannot keep claims in {self}: {why}. {system.HOW_TO_SHARE}, "
+            "or set DEVSEL_LOCK_DIR to a local directory they all share."
         )
 
-    def _open_itself(self, *, create: bool) -> Descriptor:
-        # Anybody could have put a link at the default path, but another path is the user's own.
-        flags = os.O_RDONLY | os.O_DIRECTORY | (os.O_NOFOLLOW if self.path == _DEFAULT else 0)
+    def _open_folder(self, *, create: bool) -> system.Folder:
         try:
             if create and not os.path.lexists(self.path):
                 _make_shared(self.path)
-            return _open_patiently(self.path, flags, None)
+            return _patiently(lambda: system.Folder(self.path))
         except OSError as error:
             raise self.unusable(error.strerror) from None
 
 
-def is_named(file: Descriptor, name: str, directory: Descriptor | None = None) -> bool:
-    """Whether others who open `name` get this very file."""
-    try:
-        found = os.stat(name, dir_fd=directory.number if directory else None)
-        return os.path.samestat(os.fstat(file.number), found)
-    except OSError:
-        return False
-
-
 def try_lock(file: Descriptor, *, shared: bool = False) -> bool:
     try:
-        fcntl.flock(file.number, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
+        return file.try_lock(shared=shared)
     except OSError as error:
         raise UnusableError(
             f"the lock directory cannot hold locks: {error.strerror}. "
             "Set DEVSEL_LOCK_DIR to a directory on a local file system."
         ) from None
-    return True
-
-
-def lock_marks(holder: Descriptor, names: Iterable[str]) -> None:
-    for name in names:
-        lock_range(holder, _byte_of(name), 1)
-
-
-def is_marked(reader: Descriptor, name: str) -> bool:
-    """Whether any descriptor but `reader` has this mark."""
-    return first_lock_in(reader, _byte_of(name), 1) is not None
-
-
-def lock_range(holder: Descriptor, start: int, length: int) -> None:
-    """Take a shared open-file-description lock. It raises `OSError` where there are none."""
-    _set_range(holder, fcntl.F_RDLCK, start, length)
-
-
-def unlock_range(holder: Descriptor, start: int, length: int) -> None:
-    _set_range(holder, fcntl.F_UNLCK, start, length)
-
-
-def first_lock_in(reader: Descriptor, start: int, length: int) -> tuple[int, int] | None:
-    """The start and length of one lock that another descriptor has in this range, if any has."""
-    if sys.platform != "linux":
-        return None
-    question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
-    try:
-        answer = _FLOCK.unpack(fcntl.fcntl(reader.number, fcntl.F_OFD_GETLK, question))
-    except OSError:
-        return None
-    return None if answer[0] == fcntl.F_UNLCK else (answer[2], answer[3])
-
-
-def _set_range(holder: Descriptor, lock_type: int, start: int, length: int) -> None:
-    if sys.platform != "linux":
-        raise OSError(errno.ENOTSUP, "only Linux has them")
-    lock = _FLOCK.pack(lock_type, os.SEEK_SET, start, length, 0)
-    fcntl.fcntl(holder.number, fcntl.F_OFD_SETLK, lock)
-
-
-def _byte_of(mark: str) -> int:
-    return int.from_bytes(mark.encode(), "big") % (2**62 - 57)
 
 
 def _make_shared(path: str) -> None:
@@ -181,14 +133,11 @@ def _make_shared(path: str) -> None:
     os.chmod(path, 0o1777)
 
 
-def _open_patiently(
-    name: str, flags: int, directory: Descriptor | None, tries: int = 20
-) -> Descriptor:
+def _patiently(opening: Callable[[], T], tries: int = 20) -> T:
     """Try again for a moment: what another user has just made is unreadable until their chmod."""
-    try:
-        return Descriptor.open(name, flags, directory)
-    except PermissionError:
-        if tries == 1:
-            raise
-        time.sleep(0.005)
-        return _open_patiently(name, flags, directory, tries - 1)
+    for _ in range(tries - 1):
+        try:
+            return opening()
+        except PermissionError:
+            time.sleep(0.005)
+    return opening()

@@ -86,7 +86,7 @@ def pids_with_a_right(found: list[Holder]) -> list[int]:
 
 
 def _in_the_books(ledger: Ledger, names: Names, depth: int) -> Iterator[Holder]:
-    reader = ledger.directory.descriptor
+    reader = ledger.directory.reader
     for tenure in TENURES:
         book = Book(tenure, names.name)
         stamps = book.stamps(reader)
@@ -106,7 +106,7 @@ def _file_id(ledger: Ledger, name: str) -> str:
     if sys.platform == "win32":
         return ""
     try:
-        file = os.stat(name, dir_fd=ledger.directory.descriptor.number, follow_symlinks=False)
+        file = ledger.directory.folder.stat(name)
     except OSError:
         return ""
     return f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}:{file.st_ino}"

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 
 from devsel._claims.book import Book, with_worker
 from devsel._claims.claim import Claim, Lock
-from devsel._claims.directory import UnusableError, is_marked, lock_marks, try_lock
+from devsel._claims.directory import HAS_MARKS, UnusableError, try_lock
 from devsel._claims.entry import TENURES
 from devsel._claims.lease import Lease, Names, enclosing_keys, lock_key
 from devsel._claims.queue import Queue
@@ -17,8 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable, Mapping, Sequence
 
-    from devsel._claims.descriptor import Descriptor
-    from devsel._claims.directory import Directory
+    from devsel._claims.directory import Descriptor, Directory
     from devsel._claims.entry import Entry
     from devsel._device import Device, Obstacle
 
@@ -88,16 +86,16 @@ class Ledger:
         book = Book("reservation", self.names_to_reserve(device).name)
         own = self._reusable.reservations_on(device) if self._reusable.can_give_up(device) else []
         replaced = {entry.start for entry in own}
-        entries = book.entries(reader or self.directory.descriptor)
+        entries = book.entries(reader or self.directory.reader)
         return [self.with_worker(entry) for entry in entries if entry.start not in replaced]
 
     def with_worker(self, entry: Entry) -> Entry:
-        return with_worker(self.directory.descriptor, entry)
+        return with_worker(self.directory.reader, entry)
 
     def jobs_on(self, device: Device) -> int:
         """How many jobs have an entry for the device. Those of release 0.1.0 have none."""
         books = (Book(tenure, self.names(device).name) for tenure in TENURES)
-        return sum(len(book.entries(self.directory.descriptor)) for book in books)
+        return sum(len(book.entries(self.directory.reader)) for book in books)
 
     def obstacles(
         self, devices: Iterable[Device], to_reserve: Mapping[Device, float]
@@ -229,11 +227,11 @@ class Ledger:
         return all(self._lock_file(name, shared, opened) for name, shared in files.items())
 
     def _is_marked(self, name: str) -> bool:
-        return is_marked(self.directory.descriptor, name)
+        return self.directory.reader.sees_mark(name)
 
     def _stands(self, lease: Lease) -> bool:
         # Without marks there is no way to tell, and the lease is believed.
-        return sys.platform != "linux" or self._is_marked(lease.token)
+        return not HAS_MARKS or self._is_marked(lease.token)
 
     def _refresh(self) -> None:
         """An ancestor's claim may have ended, and this process then competes with everybody."""
@@ -247,7 +245,7 @@ class Ledger:
         if self._reusable.covers(device):
             return "claimed" if to_reserve and not self._reusable.can_give_up(device) else None
         names = self.names_to_reserve(device) if to_reserve else self.names(device)
-        is_reserved = not Book("reservation", names.name).is_empty(self.directory.descriptor)
+        is_reserved = not Book("reservation", names.name).is_empty(self.directory.reader)
         if is_reserved and not to_reserve:
             return "reserved"
         rivals = names.rivals_of_reserver(has_company=is_reserved)
@@ -262,7 +260,7 @@ class Ledger:
                 opened.append(self._holder(lease.marks, Book("claim", names.name)))
                 # A holder may have marks and no files, after a cleaner or if it is nested. Of two
                 # jobs that each mark first and look afterwards, at least one sees the other.
-                if not any(is_marked(opened[-1], name) for name in names.rivals):
+                if not any(opened[-1].sees_mark(name) for name in names.rivals):
                     lock = Lock(lease, opened)
         finally:
             if lock is None:
@@ -272,7 +270,7 @@ class Ledger:
     def _holder(self, marks: set[str], book: Book | None = None) -> Descriptor:
         holder = self.directory.new_holder()
         try:
-            lock_marks(holder, marks)
+            holder.set_marks(marks)
             if book:
                 book.add(holder, book.entries(holder))
         except OSError:  # The system has no range locks. The file locks still exclude.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from devsel._claims.directory import UnusableError, is_named, try_lock
+from devsel._claims.directory import UnusableError, try_lock
 from devsel._claims.entry import MIB
 from devsel._claims.lease import escape
 from devsel._host import processes
@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Final
 
-    from devsel._claims.descriptor import Descriptor
-    from devsel._claims.directory import Directory
+    from devsel._claims.directory import Descriptor, Directory
 
 
 _PREFIX = "wait-1-"  # 1 is the version of the format.
@@ -74,8 +73,7 @@ class Queue:
         if self._ticket is None or wants != self._wants or not self._is_posted(self._ticket):
             self._issue(wants)
         elif time.monotonic() - self._renewed_at > _HEARTBEAT:
-            os.utime(self._ticket.number)
-            self._renewed_at = time.monotonic()
+            self._renew()
 
     def leave(self) -> None:
         if self._name is not None and self._ticket is not None:
@@ -94,16 +92,22 @@ class Queue:
                 self.position -= 1
 
     def _is_posted(self, ticket: Descriptor) -> bool:
-        return is_named(ticket, str(self._name), self._directory.descriptor)
+        return self._directory.is_named(ticket, str(self._name))
+
+    def _renew(self) -> None:
+        try:
+            self._directory.folder.touch(str(self._name))
+        except OSError:  # A cleaner has just removed it, and the next look posts it again.
+            return
+        self._renewed_at = time.monotonic()
 
     def _earlier(self) -> list[str]:
         """The tickets ahead of this one. They are listed again only if the directory changed."""
-        changed = os.fstat(self._directory.descriptor.number).st_mtime
+        changed = self._directory.folder.changed_at()
         if changed != self._listed_mtime:
             # The time stamp is coarse, so a fresh one could stand for a later change too.
             self._listed_mtime = changed if time.time() - changed > 1 else None
-            names = os.listdir(self._directory.descriptor.number)
-            tickets = (name for name in names if name.startswith(_PREFIX))
+            tickets = (name for name in self._directory.folder.names() if name.startswith(_PREFIX))
             self._earlier_names = sorted(
                 (n for n in tickets if not self._name or n < self._name), reverse=True
             )
@@ -114,17 +118,17 @@ class Queue:
         unique = os.urandom(4).hex()
         who = f"{processes.namespace()}-{os.getpid()}"
         name = self._name or f"{_PREFIX}{time.time_ns():020}-{who}-{unique}"
-        directory, ticket = self._directory.descriptor.number, None
+        folder, ticket = self._directory.folder, None
         try:
-            ticket = self._directory.create(f"new-{unique}", os.O_WRONLY)
+            ticket = folder.create(f"new-{unique}")
             try_lock(ticket)
             os.write(ticket.number, "\n".join(sorted(wants)).encode())
-            os.rename(f"new-{unique}", name, src_dir_fd=directory, dst_dir_fd=directory)
+            folder.replace(f"new-{unique}", name)
         except OSError as error:
             if ticket is not None:
                 ticket.close()
                 self._remove(f"new-{unique}")
-            was_cleaned = ticket is not None or not self._directory.is_in_place()
+            was_cleaned = ticket is not None or not folder.is_in_place()
             if isinstance(error, FileNotFoundError) and was_cleaned:
                 return  # The next look tries again.
             raise self._directory.unusable(error.strerror) from None
@@ -145,7 +149,7 @@ class Queue:
             return None
         try:
             if try_lock(ticket, shared=True):
-                if not os.fstat(ticket.number).st_nlink:  # Its owner has just replaced it.
+                if not self._directory.is_named(ticket, name):  # Its owner has just replaced it.
                     return self._read(name)
                 self._remove(name)
                 return None
@@ -159,6 +163,6 @@ class Queue:
 
     def _remove(self, name: str) -> None:
         try:
-            os.unlink(name, dir_fd=self._directory.descriptor.number)
+            self._directory.folder.remove(name)
         except OSError:  # It is gone, or is another user's.
             pass

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from devsel._claims.book import Book
 from devsel._claims.claim import Lock
-from devsel._claims.directory import UnusableError, is_marked, lock_marks, lock_range
+from devsel._claims.directory import UnusableError
 from devsel._claims.lease import Lease
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from devsel._claims.descriptor import Descriptor
+    from devsel._claims.directory import Descriptor
     from devsel._claims.entry import Entry
     from devsel._claims.lease import Names
     from devsel._claims.ledger import Ledger
@@ -59,12 +59,12 @@ def hold_with_ancestors(ledger: Ledger, holder: Descriptor, leases: Sequence[Lea
     """
     reservations = [(lease, lease.entry) for lease in leases if lease.entry]
     for lease, entry in reservations:
-        lock_range(holder, entry.start, entry.length)
-        lock_marks(holder, lease.marks - {lease.token})
+        holder.lock_range(entry.start, entry.length)
+        holder.set_marks(lease.marks - {lease.token})
     if not ledger.still_stand(leases):
         return False
     for lease, _ in reservations:
-        lock_marks(holder, {lease.token, *lease.seal})
+        holder.set_marks({lease.token, *lease.seal})
     return True
 
 
@@ -78,7 +78,7 @@ def _publish(
     )
     depth = 0 if ledger.parents_reservation(device) else names.depth + 1
     lease = Lease.new(ledger.names(device).key, depth, entry)
-    lock_marks(holder, lease.marks)
+    holder.set_marks(lease.marks)
     # The second read goes through `holder`, which hides this job's own entry and marks.
     if not has_room_still(ledger.reservations(device, holder), entry, admission):
         return None
@@ -86,7 +86,7 @@ def _publish(
         return None
     if not hold_with_ancestors(ledger, holder, ancestors):
         return None
-    lock_marks(holder, lease.seal)
+    holder.set_marks(lease.seal)
     return lease
 
 
@@ -97,8 +97,8 @@ def has_room_still(others: list[Entry], entry: Entry, admission: Admission) -> b
 
 def has_claim_come(names: Names, holder: Descriptor) -> bool:
     """This goes by the seal and not by the book, whose entries may yet be withdrawn."""
-    rivals = names.rivals_of_reserver(has_company=is_marked(holder, names.seal))
-    return any(is_marked(holder, name) for name in rivals)
+    rivals = names.rivals_of_reserver(has_company=holder.sees_mark(names.seal))
+    return any(holder.sees_mark(name) for name in rivals)
 
 
 def _is_sheltered(ledger: Ledger, device: Device) -> bool:

@@ -182,8 +182,6 @@ def _foreign_torch(devices: list[Device], inventory: Inventory) -> Iterator[Find
 
 
 def _lock_directory(devices: list[Device], env: Environment) -> Iterator[Finding]:
-    if sys.platform == "win32":
-        return
     try:
         with open_ledger(env, create=True) as ledger:
             ledger.check(devices)
