@@ -14,6 +14,7 @@ from rig.machines import CUDA, ROCM
 
 ROOT = Path(__file__).parent.parent
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+IGNORING_SIGCHLD = "env", "--ignore-signal=CHLD"
 STATUS = {"SelectorError": 2, "NoDeviceError": 69, "BusyError": 75}
 
 
@@ -59,6 +60,10 @@ def state(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except (FileNotFoundError, ProcessLookupError):
         return None
+
+
+def command_of(pid):
+    return Path(f"/proc/{pid}/comm").read_text().strip()
 
 
 def is_alive(pid):

@@ -2,14 +2,16 @@
 
 import os
 import signal
+import subprocess
 import sys
+import time
 
 import pytest
 
 from jobs import is_free
 from rig.host import next_value
 from rig.machines import CUDA
-from support import eventually, is_alive, state
+from support import IGNORING_SIGCHLD, command_of, eventually, is_alive, state
 
 both = pytest.mark.parametrize("command", ["run", "each"])
 
@@ -198,7 +200,7 @@ def test_each_passes_on_a_signal_whichever_thread_takes_it(on):
         threads = map(int, os.listdir(f"/proc/{job.pid}/task"))
         os.kill(next(thread for thread in threads if thread != job.pid), number)
 
-    helper = "trap '' TERM; echo $$ $PPID; exec sleep 600"
+    helper = "trap : TERM; echo $$ $PPID; while :; do sleep 600; done"
     job = on("none").start("devsel", "each", "cpu", "--", "sh", "-c", 'sh -c "$0" & wait', helper)
     helper_pid, copy_pid = map(int, job.stdout.readline().split()[1:])
     try:
@@ -224,3 +226,83 @@ def test_no_copy_outlives_a_killed_each(on):
 def test_each_ends_when_its_reader_does(on):
     result = on("nvidia").run("sh", "-c", "devsel each cuda:0,1 -- yes | head -n 1")
     assert (result.stdout[-3:], "Traceback" in result.stderr) == (" y\n", False)
+
+
+def test_ctrl_c_ends_the_background_jobs_that_ignore_it(on):
+    copy = "sleep 600 & echo $!; sleep 600"
+    job = on("nvidia").start("devsel", "each", "cuda:0,1", "--", "sh", "-c", copy)
+    helpers = [int(job.stdout.readline().split()[1]) for _ in range(2)]
+    eventually(lambda: all(command_of(pid) == "sleep" for pid in helpers))
+    job.send_signal(signal.SIGINT)
+    assert job.wait() == 130
+    assert not any(map(is_alive, helpers))
+
+
+def test_the_third_ctrl_c_kills_copies_that_will_not_end(on):
+    copy = "trap 'echo no' INT; echo $$; while :; do sleep 0.05; done"
+    job = on("none").start("devsel", "each", "cpu", "--", "sh", "-c", copy)
+    pid = int(job.stdout.readline().split()[1])
+    for _ in range(2):
+        job.send_signal(signal.SIGINT)
+        assert job.stdout.readline() == "[cpu] no\n"
+    assert "one more Ctrl-C kills them" in job.stderr.readline()
+    job.send_signal(signal.SIGINT)
+    assert job.wait() == 130
+    eventually(lambda: not is_alive(pid))
+
+
+@pytest.mark.parametrize(
+    "helper", ["yes", "while echo tick; do sleep 0.3; done", "cat fifo"], ids=lambda h: h.split()[0]
+)
+def test_a_background_helper_does_not_hold_each_or_cost_it_output(on, helper):
+    host = on("none")
+    os.mkfifo(host.folder / "fifo")
+    copy = f"({helper}) >&2 & printf 'no end'"
+    result = host.devsel("each", "cpu", "--", "sh", "-c", copy, stderr=subprocess.DEVNULL)
+    assert result.stdout == "[cpu] no end\n"
+    os.close(os.open(host.folder / "fifo", os.O_RDWR))  # This ends `cat`.
+
+
+@pytest.mark.parametrize("is_blocking", [True, False], ids=["blocking", "non-blocking"])
+def test_a_slow_reader_gets_all_the_output(on, is_blocking):
+    host, (reader, writer) = on("none"), os.pipe()
+    os.set_blocking(writer, is_blocking)
+    copy = "echo $$ >pid; seq 12000"  # It fits into one pipe, but not with the prefixes.
+    job = host.start("devsel", "each", "cpu", "--", "sh", "-c", copy, stdout=writer)
+    os.close(writer)
+    pid = eventually(lambda: (host.folder / "pid").exists() and (host.folder / "pid").read_text())
+    eventually(lambda: not is_alive(int(pid)))
+    time.sleep(3)  # This is longer than `each` waits for a background process.
+    with open(reader) as output:
+        assert output.read().splitlines() == [f"[cpu] {n + 1}" for n in range(12000)]
+    assert job.wait() == 0
+
+
+def test_each_keeps_a_very_long_line_whole(on):
+    code = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'] * 3_000_000)"
+    result = on("nvidia").devsel("each", "cuda:0,1", "--", sys.executable, "-c", code)
+    assert sorted(result.stdout.splitlines()) == [f"[cuda:{n}] " + n * 3_000_000 for n in "01"]
+
+
+def test_each_shows_a_progress_bar_at_once_and_writes_no_line_over_it(on):
+    host = on("none")
+    os.mkfifo(host.folder / "go")
+    copy = r"printf '\r10%%' >&2; read _ <go; echo line"
+    options = {"stderr": subprocess.STDOUT, "text": False}
+    job = host.start("devsel", "each", "cpu", "--", "sh", "-c", copy, **options)
+    assert job.stdout.read(10) == b"[cpu] 10%\r"
+    (host.folder / "go").write_text("\n")
+    assert job.stdout.read() in (b"\n[cpu] line\n[cpu] 10%\n", b"[cpu] 10%\n[cpu] line\n")
+
+
+def test_each_gives_a_copys_status_though_its_parent_ignores_sigchld(on):
+    result = on("none").run(*IGNORING_SIGCHLD, "devsel", "each", "cpu", "--", "false", status=1)
+    assert result.stderr == "devsel: cpu failed with exit code 1\n"
+
+
+@both
+@pytest.mark.parametrize("given", [None, "C", "POSIX", "C.UTF-8"])
+def test_the_command_gets_the_locale_as_it_was_given(on, command, given):
+    env = {"LANG": "C", "LC_ALL": None, "LC_CTYPE": given}
+    show = "sh", "-c", "echo ${LC_CTYPE-None}"
+    assert on("none").devsel(command, "cpu", "--", *show, env=env).stdout.split()[-1] == str(given)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def main() -> int:
     try:
         try:
-            return _dispatch(sys.argv[1:])
+            return _signed(_dispatch(sys.argv[1:]))
         finally:
             if sys.stdout is not None:
                 sys.stdout.flush()
@@ -34,6 +34,11 @@ def main() -> int:
         return 1
 
 
+def _signed(status: int) -> int:
+    """A status on Windows has 32 bits, and `sys.exit` turns one that needs all of them into -1."""
+    return status - 2**32 if status >= 2**31 else status
+
+
 def _dispatch(words: list[str]) -> int:
     command: list[str] = []
     if words[:1] in (["run"], ["each"]) and "--" in words:
@@ -48,6 +53,11 @@ def _dispatch(words: list[str]) -> int:
     arguments = parse(words, has_command=bool(command))
     if sys.stdout is None and arguments.name != "run":
         raise DevselError("standard output is closed. Send it to /dev/null to do without.")
+    if sys.platform != "win32" and arguments.name != "run":
+        import signal
+
+        # If a parent has left it ignored, every child would seem to have exited with 0.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     return _perform(arguments, command)
 
 

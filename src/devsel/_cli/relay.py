@@ -2,57 +2,99 @@
 
 from __future__ import annotations
 
+import math
 import os
+import select
 import threading
 import time
+from contextlib import suppress
 from typing import IO
 
-_LAST_OUTPUT = 2  # seconds for which a background process may keep an idle pipe open
-_LONGEST_LINE = 1 << 16
+from devsel._cli.lines import Lines
+from devsel._workers.lifetime import wait_until
+
+_LAST_OUTPUT = 2  # seconds for which a copy's background process may still write
+_LARGEST_PIPE = 1 << 20  # One read of this many bytes empties a pipe.
+
+
+class _Stream:
+    def __init__(self, source: IO[bytes], target: int, prefix: str) -> None:
+        self.source = source
+        self.target = target
+        self.lines = Lines(prefix.encode())
+        self.has_ended = False
+        self.reading_since = math.inf  # It is infinite while the stream is being written.
 
 
 class Relay:
     def __init__(self) -> None:
+        self._streams: list[_Stream] = []
         self._error: OSError | None = None
-        self._lock = threading.Lock()
-        self._threads: list[threading.Thread] = []
-        self._last_write = time.monotonic()
+        self._writing = threading.Lock()
+        self._with_open_bar: _Stream | None = None
+        self._deadline = math.inf
 
     def add(self, source: IO[bytes] | None, target: int, prefix: str) -> None:
-        arguments = source, target, prefix.encode()
-        self._threads.append(threading.Thread(target=self._relay, args=arguments, daemon=True))
-        self._threads[-1].start()
+        assert source is not None
+        self._streams.append(stream := _Stream(source, target, prefix))
+        threading.Thread(target=self._relay, args=[stream], daemon=True).start()
 
     def finish(self) -> None:
-        """Wait for the output, but not for a background process that merely keeps a pipe open."""
-        self._last_write = time.monotonic()
-        for thread in self._threads:
-            while thread.is_alive() and (
-                self._lock.locked() or time.monotonic() - self._last_write < _LAST_OUTPUT
-            ):
-                thread.join(0.05)
+        """Pass on all that the copies wrote, however slowly it is read, and then stop.
+
+        A background process may keep a pipe open for ever, in silence or not.
+        """
+        self._deadline = time.monotonic() + _LAST_OUTPUT
+        wait_until(lambda: all(each.has_ended or self._is_silent(each) for each in self._streams))
+        with suppress(BrokenPipeError):
+            for stream in self._streams:
+                self._pass_on(stream, b"")
         if self._error:
             raise self._error
 
-    def _relay(self, source: IO[bytes], target: int, prefix: bytes) -> None:
-        # If nobody reads the output any more, the pipe is closed, and the copy gets SIGPIPE.
-        with source:
-            rest = b""
-            try:
-                while chunk := os.read(source.fileno(), _LONGEST_LINE):
-                    lines = (rest + chunk).splitlines(keepends=True)
-                    unfinished = not lines[-1].endswith(b"\n") and len(lines[-1]) < _LONGEST_LINE
-                    rest = lines.pop() if unfinished else b""
-                    self._write(target, prefix, lines)
-                self._write(target, prefix, [rest] if rest else [])
-            except BrokenPipeError:
-                pass
-            except OSError as error:
-                self._error = error
+    def _is_silent(self, stream: _Stream) -> bool:
+        return time.monotonic() > max(self._deadline, stream.reading_since + _LAST_OUTPUT)
 
-    def _write(self, target: int, prefix: bytes, lines: list[bytes]) -> None:
-        text = b"".join(prefix + line.rstrip(b"\r\n") + b"\n" for line in lines)
-        with self._lock:
-            while text:
-                text = text[os.write(target, text) :]
-            self._last_write = time.monotonic()
+    def _relay(self, stream: _Stream) -> None:
+        # If nobody reads the output any more, the pipe is closed, and the copy gets SIGPIPE.
+        try:
+            with stream.source:
+                is_last_read = False
+                while not is_last_read:
+                    stream.reading_since = time.monotonic()
+                    chunk = os.read(stream.source.fileno(), _LARGEST_PIPE)
+                    is_last_read = not chunk or stream.reading_since > self._deadline
+                    stream.reading_since = math.inf
+                    self._pass_on(stream, chunk)
+        except BrokenPipeError:
+            pass
+        except OSError as error:
+            self._error = error
+        finally:
+            stream.has_ended = True
+
+    def _pass_on(self, stream: _Stream, chunk: bytes) -> None:
+        """An empty `chunk` ends the stream's last line."""
+        with self._writing:
+            if not (text := stream.lines.feed(chunk) if chunk else stream.lines.end()):
+                return
+            # Bars take turns on one line, but a whole line must not be written over a bar.
+            if b"\n" in text and (other := self._with_open_bar) and other is not stream:
+                _write_all(other.target, b"\n")
+            _write_all(stream.target, text)
+            self._with_open_bar = stream if text.endswith(b"\r") else None
+
+
+def say_patiently(message: str) -> None:
+    """As `say`, for a stderr that the copies' output may have filled."""
+    with suppress(OSError):
+        _write_all(2, f"devsel: {message}\n".encode())
+
+
+def _write_all(target: int, text: bytes) -> None:
+    rest = memoryview(text)
+    while rest:
+        try:
+            rest = rest[os.write(target, rest) :]
+        except BlockingIOError:  # Node.js and others leave their streams non-blocking.
+            select.select([], [target], [])

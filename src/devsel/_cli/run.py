@@ -7,7 +7,7 @@ import sys
 
 from devsel import _process
 from devsel._cli.handover import wrong_order
-from devsel._host import with_changes
+from devsel._host import starting_environment, with_changes
 from devsel._process import report
 from devsel._process.apply import context_for_others
 from devsel._resolver import resolve
@@ -18,6 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+    from devsel._host import Changes
     from devsel._host.settings import Settings
     from devsel._plan import Plan
 
@@ -42,7 +43,7 @@ def run(selector: str, command: list[str], settings: Settings, *, claim: bool = 
 
 def environment_for(plan: Plan) -> dict[str, str]:
     """PYTHONPATH starts the guard under `keep`, and the cap, even in a Python without devsel."""
-    env = with_changes(os.environ, plan.variables_to_write())
+    env = with_changes(os.environ, {**_locale_as_given(), **plan.variables_to_write()})
     path = env.get("PYTHONPATH")
     is_needed = plan.guard == "keep" or plan.cap
     if is_needed and _GUARD_FOLDER not in (path or "").split(os.pathsep):
@@ -50,10 +51,16 @@ def environment_for(plan: Plan) -> dict[str, str]:
     return env
 
 
+def _locale_as_given() -> Changes:
+    """Under the C locale, Python sets LC_CTYPE as it starts. The command must not inherit that."""
+    given = starting_environment() if "LC_CTYPE" in os.environ else None
+    return {"LC_CTYPE": given.get("LC_CTYPE")} if given else {}
+
+
 def cannot_run(command: list[str], error: Exception) -> int:
     """Say so, and give the exit status that a shell would."""
     missing = isinstance(error, FileNotFoundError) or not command[0]
-    why = "command not found" if missing else getattr(error, "strerror", error)
+    why = "command not found" if missing else getattr(error, "strerror", None) or error
     say(f"cannot run {quoted(command[0])}: {why}")
     return 127 if missing else 126
 
@@ -61,13 +68,17 @@ def cannot_run(command: list[str], error: Exception) -> int:
 if sys.platform == "win32":
 
     def _become(command: list[str], env: dict[str, str]) -> int:
-        """On Windows, `exec` would return to the shell at once, with status 0."""
+        """On Windows, `exec` would return to the shell at once, and would end the claim."""
         import signal
-        import subprocess
 
-        child = subprocess.Popen(command, env=env)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The console sends it to the child too.
-        return child.wait()
+        from devsel._cli import windows
+
+        for number in (signal.SIGINT, signal.SIGBREAK):  # The console sends them to the child too.
+            signal.signal(number, signal.SIG_IGN)
+        child, job = windows.start(command, env)
+        status = child.wait()
+        job.let_go()
+        return status
 
 else:
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _FORKED_WITHOUT_EXEC = 0x40  # The kernel's PF_FORKNOEXEC.
 _FIRST_NAMESPACE = 0xEFFFFFFC  # The kernel's PROC_PID_INIT_INO.
+_IGNORED_SIGNALS = 30  # The place of `sigignore` among the fields that `_status` gives.
 _OPTIONS_WITH_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")  # Python's.
 
 
@@ -125,10 +126,16 @@ def is_forked() -> bool:
     return bool(fields and int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
-def group_is_running(group: int) -> bool:
-    """Whether a process of this group lives. `killpg(group, 0)` would count zombies too."""
-    processes = map(_status, _host.numbered_entries("/proc"))
-    return any(fields[2:3] == [str(group)] and fields[0] != "Z" for fields in processes)
+def in_group(group: int) -> Iterator[int]:
+    """The living processes of a process group. `killpg(group, 0)` would count zombies too."""
+    for pid in _host.numbered_entries("/proc"):
+        if (fields := _status(pid))[2:3] == [str(group)] and fields[0] != "Z":
+            yield pid
+
+
+def ignored_signals(pid: int) -> set[int]:
+    bits = int(fields[_IGNORED_SIGNALS]) if (fields := _status(pid)) else 0
+    return {number for number in range(1, 32) if bits >> (number - 1) & 1}
 
 
 def _status(pid: int | str) -> list[str]:

@@ -11,6 +11,7 @@ assert sys.platform == "win32"
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _INVALID_HANDLE = HANDLE(-1).value
+_SUSPEND_RESUME = 0x800
 
 
 def _declare(name: str, result: Any, *arguments: Any) -> Any:
@@ -47,7 +48,10 @@ QueryInformationJobObject = _declare(
 )
 
 
-def resume_process(handle: int) -> None:
+def resume_process(pid: int) -> None:
     """`subprocess` closes the handle of a new process's thread, which `ResumeThread` would need."""
-    if status := ctypes.WinDLL("ntdll").NtResumeProcess(HANDLE(handle)):
-        raise OSError(f"the new process would not start (status {status % 2**32:#x})")
+    process = OpenProcess(_SUSPEND_RESUME, False, pid)
+    status = ctypes.WinDLL("ntdll").NtResumeProcess(HANDLE(process))
+    CloseHandle(process)
+    if status:
+        raise OSError(f"Windows would not start it (status 0x{status % 2**32:X})")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing.util
+import os
 import queue
 import sys
 import threading
@@ -19,7 +20,9 @@ from devsel import _host
 from devsel._errors import WorkerError
 from devsel._host.settings import Settings
 from devsel._workers import Assignment, require_positive
-from devsel._workers.worker import Call, Worker, run_chunk
+from devsel._workers.lifetime import wait_until
+from devsel._workers.serve import run_chunk
+from devsel._workers.worker import Call, Worker
 
 if TYPE_CHECKING:
     from devsel._device import Device
@@ -112,6 +115,7 @@ class _Crew:
 
     def __init__(self, assignment: Assignment, setup: bytes) -> None:
         self._assignment = assignment
+        self._pid = os.getpid()
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Call] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._closed = self._aborted = False
@@ -133,6 +137,8 @@ class _Crew:
             thread.start()
 
     def submit(self, call: Call) -> Future[Any]:
+        if self._is_forked_copy():
+            raise WorkerError("a forked child cannot use its parent's pool. Make one in the child.")
         future: Future[Any] = Future()
         with self._lock:
             if self._broken:
@@ -143,6 +149,8 @@ class _Crew:
         return future
 
     def close(self, *, cancel: bool = False) -> None:
+        if self._is_forked_copy():
+            return
         with self._lock:
             self._closed = True
             waiting = list(self._drain()) if cancel else []
@@ -154,20 +162,27 @@ class _Crew:
                 future.set_exception(self._broken)
 
     def join(self) -> None:
-        if threading.current_thread() in self._threads:  # A callback cannot wait for itself.
+        is_callback = threading.current_thread() in self._threads  # It cannot wait for itself.
+        if is_callback or self._is_forked_copy():
             return
         try:
-            self._done.wait()
+            wait_until(self._done.is_set)
         except KeyboardInterrupt:
             self.abort()
             raise
 
     def abort(self) -> None:
+        if self._is_forked_copy():
+            return
         self._aborted = True
         self.close(cancel=True)
         while not self._done.wait(0.01):  # It repeats, since a worker may be just starting.
             for worker in self._workers:
                 worker.kill()
+
+    def _is_forked_copy(self) -> bool:
+        """A forked child has none of the threads, and the workers are still its parent's."""
+        return os.getpid() != self._pid
 
     def _finish(self) -> None:
         if getattr(sys, "last_type", None) is KeyboardInterrupt:
