@@ -70,9 +70,12 @@ class _Watch:
     def write(self, environ: _Environ, written: Variables, who: str) -> None:
         """Write what `written` comes to. A value that leaves the selection is never set first."""
         before = self.orders["accepted"]
-        changed = {name: value for name, value in written.items() if value != before[name]}
+        changed = {n: v for n, v in _in_effect(written).items() if v != before[n]}
         after = self._outcome_of(changed, who) if changed else before
-        _write(environ, {n: v for n, v in after.items() if n in written or v != before[n]})
+        values = {n: v for n, v in after.items() if n in written or v != before[n]}
+        # What stands is spelt as the program wrote it, since the program may read it back.
+        values.update({n: written[n] for n, v in _in_effect(written).items() if v == after[n]})
+        _write(environ, values)
         if after != before and _watch is self:
             self.orders["accepted"] = after
             _write(environ, {ORDERS: pack(self.orders)})
@@ -238,6 +241,13 @@ def _write(environ: _Environ, variables: Mapping[str, str | None]) -> None:
             plain.__setitem__(environ, name, value)
         elif name in environ:
             plain.__delitem__(environ, name)
+
+
+def _in_effect(written: Variables) -> Variables:
+    """Windows removes a variable that is set to nothing, so an empty mask shows every card."""
+    if sys.platform == "win32":
+        return {name: value or None for name, value in written.items()}
+    return written
 
 
 def _writer() -> str:

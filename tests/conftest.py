@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from rig import supplies
-from rig.host import Host
+from rig.host import WINDOWS, Host
 from rig.machines import MACHINES
 
 if importlib.util.find_spec("hypothesis"):  # The suite for real GPUs does without it.
@@ -19,6 +19,8 @@ if importlib.util.find_spec("hypothesis"):  # The suite for real GPUs does witho
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+
+collect_ignore = [] if WINDOWS else ["windows"]
 
 # A shell starts a background job with Ctrl-C ignored, and the programs under test would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -50,6 +52,8 @@ def on(tmp_path):
 
     def make(machine):
         machine = MACHINES[machine] if isinstance(machine, str) else machine
+        if WINDOWS and machine and (machine.amd or machine.intel or machine.numa):
+            pytest.skip("only NVIDIA's stand-ins run on Windows")
         if machine and machine.intel:
             supplies.require_module("dpctl")
         hosts.append(Host(machine, tmp_path / f"host{len(hosts)}"))

@@ -4,10 +4,11 @@ import glob
 import re
 import sys
 
-from rig.host import next_value
+from rig.host import WINDOWS, next_value
 from support import eventually
 
 WAIT = {"DEVSEL_WAIT": "inf"}
+TRUE = ("cmd", "/c", "exit") if WINDOWS else ("true",)
 CONTAINER = "unshare", "--map-root-user", "--pid", "--fork"
 
 
@@ -36,7 +37,7 @@ def finish(job):
 
 def is_free(host, selector, **options):
     return {0: True, 75: False}[
-        host.devsel("run", selector, "--", "true", status=None, **options).returncode
+        host.devsel("run", selector, "--", *TRUE, status=None, **options).returncode
     ]
 
 

@@ -2,14 +2,13 @@
 
 import json
 import os
-import pty
 import select
 import socket
 import time
 from pathlib import Path
 
 from rig import supplies
-from rig.host import PATIENCE
+from rig.host import PATIENCE, WINDOWS
 from rig.machines import CUDA, ROCM
 
 ROOT = Path(__file__).parent.parent
@@ -67,6 +66,16 @@ def command_of(pid):
 
 
 def is_alive(pid):
+    if WINDOWS:
+        import _winapi
+
+        try:
+            process = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
+        except OSError:
+            return False
+        has_ended = _winapi.WaitForSingleObject(process, 0) == _winapi.WAIT_OBJECT_0
+        _winapi.CloseHandle(process)
+        return not has_ended
     return state(pid) not in (None, "Z")
 
 
@@ -92,7 +101,7 @@ class Terminal:
     """A process whose output goes to a terminal of 80 columns."""
 
     def __init__(self, host, *command, env=None):
-        self._near, far = pty.openpty()
+        self._near, far = os.openpty()
         env = {"TERM": "xterm-256color", "COLUMNS": 80, **(env or {})}
         self.process = host.start(*command, env=env, stdout=far, stderr=far)
         os.close(far)

@@ -17,6 +17,7 @@ from rig import supplies, sysfs
 WITNESS = Path(__file__).with_name("witness")
 OUTSIDE = Path(__file__).with_name("outside")
 BIN = Path(sys.executable).parent
+WINDOWS = sys.platform == "win32"
 PATIENCE = 180  # seconds, after which a process counts as hung
 
 # Variables of the machine that runs the tests, which must not reach the made-up one.
@@ -61,9 +62,10 @@ class Host:
         memory.chmod(0o777)
         self.env["STANDIN_MEMORY"] = str(memory)
         if machine.nvidia:
+            self.set_nvidia(machine)
+        if machine.nvidia and not WINDOWS:  # There, `wine.py` has put the drivers into System32.
             self._prepend("LD_LIBRARY_PATH", supplies.nvidia())
             self._prepend("PATH", supplies.nvidia())
-            self.set_nvidia(machine)
         if machine.intel:
             self._prepend("LD_LIBRARY_PATH", supplies.level_zero_loader())
             self._prepend("LD_LIBRARY_PATH", supplies.intel())
@@ -98,7 +100,7 @@ class Host:
         )
         (self.folder / "nvidia.new").write_text(text)
         self.env["STANDIN_NVIDIA"] = str(
-            (self.folder / "nvidia.new").rename(self.folder / "nvidia")
+            (self.folder / "nvidia.new").replace(self.folder / "nvidia")
         )
 
     @contextlib.contextmanager
@@ -117,6 +119,8 @@ class Host:
     def start(self, *command, env=None, **options):
         """A process in a group of its own, which `close` ends."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        if WINDOWS and command[0] == "devsel":  # Windows would not look in the child's PATH.
+            command = BIN / "devsel.exe", *command[1:]
         process = subprocess.Popen(
             [*map(str, self._prefix), *map(str, command)],
             env={k: str(v) for k, v in (self.env | (env or {})).items() if v is not None},
@@ -161,8 +165,11 @@ class Host:
 
     def close(self):
         for process in self._started:
-            with contextlib.suppress(ProcessLookupError):  # Its children may have outlived it.
-                os.killpg(process.pid, signal.SIGKILL)
+            if WINDOWS:
+                process.kill()
+            else:
+                with contextlib.suppress(ProcessLookupError):  # Its children may have outlived it.
+                    os.killpg(process.pid, signal.SIGKILL)
             for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
                 with contextlib.suppress(BrokenPipeError):
                     pipe.close()

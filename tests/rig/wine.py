@@ -1,4 +1,4 @@
-"""`python -m rig.wine WHEEL ARGUMENT...`: run a Windows CPython that has WHEEL, under Wine.
+"""`python -m rig.wine ARGUMENT...`: run a Windows CPython with this checkout installed, under Wine.
 
 The arguments go to that Python, which also has pytest and the stand-in NVIDIA drivers. It runs in
 the working directory, as drive Z:, and in namespaces of its own: only loopback is up, and the
@@ -57,25 +57,27 @@ def install_drivers(prefix):
         subprocess.run(["x86_64-w64-mingw32-gcc", supplies.DRIVERS / source, *options], check=True)
 
 
-def install_packages(prefix, wheel):
+def install_packages(prefix):
     """Wine has no network, so Linux's pip fetches. Windows' installs, which makes devsel.exe."""
-    folder = prefix / "drive_c/wheels"
+    folder, linux_pip = prefix / "drive_c/wheels", (sys.executable, "-m", "pip", "-q")
+    shutil.rmtree(folder, ignore_errors=True)
+    subprocess.run([*linux_pip, "wheel", "--no-deps", "-w", folder, supplies.PROJECT], check=True)
+    (wheel,) = folder.iterdir()
     platform = "--only-binary=:all:", "--platform=win_amd64", f"--python-version={PYTHON}"
-    download = sys.executable, "-m", "pip", "download", "-q", "-d", folder, *platform
-    subprocess.run([*download, wheel, *PACKAGES], check=True)
+    subprocess.run([*linux_pip, "download", "-d", folder, *platform, wheel, *PACKAGES], check=True)
     pip = r"C:\venv\Scripts\python.exe", "-m", "pip", "--isolated", "install", "-q", "--no-index"
-    wine(prefix, *pip, "--force-reinstall", "--no-deps", f"Z:{wheel}")
-    wine(prefix, *pip, "--find-links", r"C:\wheels", f"Z:{wheel}", *PACKAGES)
+    wine(prefix, *pip, "--find-links", r"C:\wheels", "devsel", *PACKAGES)
+    wine(prefix, *pip, "--find-links", r"C:\wheels", "--force-reinstall", "--no-deps", "devsel")
 
 
-def main(wheel, *arguments):
+def main(*arguments):
     if not all(map(shutil.which, _PROGRAMS)):
         sys.exit("needs Debian's wine, wine64, gcc-mingw-w64-x86-64-win32 and iproute2")
     prefix = supplies.once(f"wine-python-{PYTHON}", make_prefix)
     with open(prefix / "turn", "w") as turn:  # Runs share the prefix, but not a wineserver.
         fcntl.flock(turn, fcntl.LOCK_EX)
         install_drivers(prefix)
-        install_packages(prefix, os.path.abspath(wheel))
+        install_packages(prefix)
         wine(prefix, r"C:\venv\Scripts\python.exe", *arguments)
 
 

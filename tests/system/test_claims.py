@@ -14,6 +14,7 @@ from rig.machines import BUSY, CUDA, IDLE, UUIDS, Machine
 from support import eventually
 
 
+@pytest.mark.posix
 def test_busy_gives_a_reason_for_each_device(on):
     host = on(
         Machine(
@@ -98,6 +99,7 @@ def test_a_second_use_swaps_the_claim_and_a_failed_one_keeps_it(on):
     ],
     ids=["respawn", "exec"],
 )
+@pytest.mark.posix
 def test_a_claim_lasts_as_long_as_the_job(on, code):
     host = on("nvidia-idle")
     script = host.script(
@@ -110,6 +112,7 @@ def test_a_claim_lasts_as_long_as_the_job(on, code):
     eventually(lambda: is_free(host, "cuda:3,free"))
 
 
+@pytest.mark.posix
 def test_a_forked_child_neither_keeps_nor_frees_its_parents_claim(on):
     host = on("nvidia-idle")
     script = host.script(
@@ -168,6 +171,7 @@ def test_a_card_that_is_still_in_use_stays_claimed(on, machine, code):
     assert on(machine).python(script).value[-1] != "0"
 
 
+@pytest.mark.posix
 def test_a_child_forked_after_a_respawn_keeps_no_claim(on):
     host = on("nvidia-idle")
     script = host.script("""
@@ -186,6 +190,7 @@ def test_a_child_forked_after_a_respawn_keeps_no_claim(on):
     assert is_free(host, "cuda:3,free")
 
 
+@pytest.mark.posix
 def test_a_waiting_child_competes_with_all_once_its_parent_lets_go(on):
     host = on("nvidia-idle")
     code = "import os, sys, witness; witness.report(dict(os.environ)); sys.stdin.read()"
@@ -220,6 +225,7 @@ def test_free_given_again_is_a_no_op_only_while_its_claim_stands(on, given, stat
     assert (result.value, "BusyError" in result.stderr) == ([status], bool(status))
 
 
+@pytest.mark.posix
 def test_a_block_that_is_claimed_again_after_a_respawn_has_room_for_children(on):
     result = on("nvidia-idle").python("""
         import subprocess, sys, devsel, witness
@@ -244,6 +250,7 @@ def test_a_block_that_is_claimed_again_after_a_respawn_has_room_for_children(on)
     ],
     ids=["nested", "twice nested", "repeated"],
 )
+@pytest.mark.posix
 def test_a_childs_claim_keeps_outsiders_away_after_its_launcher_has_ended(on, child):
     host = on("nvidia-idle")
     launcher = orphaning(host, ["devsel", "run", "cuda:0,free", "--"], child)
@@ -263,6 +270,7 @@ def test_an_orphans_claim_on_a_tile_leaves_the_rest_of_the_card_free_and_is_name
 
 
 @pytest.mark.parametrize("call", ["use('free')", "use('cuda:0,free')"], ids=["nested", "repeated"])
+@pytest.mark.posix
 def test_a_child_whose_parent_lets_go_as_it_locks_does_not_share_with_an_outsider(on, call):
     """The child stalls just before it sets its marks, for longer than the gate is waited for."""
     host = on("nvidia-idle")
@@ -285,6 +293,7 @@ def test_a_child_whose_parent_lets_go_as_it_locks_does_not_share_with_an_outside
     assert (child.wait(), "BusyError" in child.stderr.read()) == (1, True)
 
 
+@pytest.mark.posix
 def test_an_outsider_that_stalls_before_it_locks_still_heeds_an_orphans_claim(on):
     host = on("nvidia-idle")
     script = host.script("""

@@ -4,7 +4,6 @@ A backend joins with one line in TARGETS, and its function in rig/witness. With 
 same tests run on this machine's own devices, and skip what needs more of them than there are.
 """
 
-import signal
 import sys
 from dataclasses import dataclass
 
@@ -136,6 +135,19 @@ def test_children_inherit_the_selection(target):
 
 
 def test_looking_spoils_nothing(target):
+    code = """
+        devsel.devices(), devsel.resolve(f"{BACKEND}:best").memory()
+        with devsel.claim(f"{BACKEND}:best"):
+            pass
+        devsel.use(sys.argv[1], respawn=False)
+        witness.report()
+    """
+    assert target.python(code, target.last).value == target.sees(-1)
+    assert target.python(code, "cpu").value == {}
+
+
+@pytest.mark.posix
+def test_looking_spoils_nothing_for_a_forked_child(target):
     result = target.python("""
         devsel.devices(), devsel.resolve(f"{BACKEND}:best").memory()
         with devsel.claim(f"{BACKEND}:best"):
@@ -145,12 +157,18 @@ def test_looking_spoils_nothing(target):
             witness.report()
             os._exit(0)
         os.wait()
-        devsel.use("cpu", respawn=False)
-        witness.report()
     """)
-    assert result.values == [target.sees(-1), {}]
+    assert result.value == target.sees(-1)
 
 
+@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere, it respawns")
+def test_a_late_choice_on_windows_is_a_clear_error(target):
+    for selector in (target.last, "cpu"):
+        result = target.python("; witness.seen(); devsel.use(sys.argv[1])", selector, status=1)
+        assert "Windows cannot restart a process in place. Select before" in result.stderr
+
+
+@pytest.mark.posix
 def test_a_late_choice_respawns_once(target):
     target.needs(2)
     result = target.python("""
@@ -167,6 +185,7 @@ def test_a_late_choice_respawns_once(target):
     )
 
 
+@pytest.mark.posix
 def test_a_late_choice_of_the_cpu_respawns_too(target):
     result = target.python("; witness.report(); devsel.use('cpu'); witness.report()")
     assert result.values[1:] == [{}, {}]
@@ -177,6 +196,7 @@ def test_a_late_choice_of_what_is_shown_carries_on(target):
     assert target.python(code, env={"DEVSEL": target.last}).value == target.sees(-1)
 
 
+@pytest.mark.posix
 def test_a_late_choice_in_a_forked_child_is_refused(target):
     target.needs(2)
     result = target.python("""
@@ -209,8 +229,9 @@ def test_simultaneous_jobs_get_a_card_each(target, by):
     held = [next_value(job)[target.backend] for job in jobs]
     assert sorted(held) == sorted([card] for card in target.cards)
     assert host.hold(selector, by=by).wait() == 75
-    jobs[0].send_signal(signal.SIGKILL)
+    jobs[0].kill()
     jobs[0].wait()
+    jobs[0].stdout.read()  # On Windows that was a launcher, and its Python ends a moment later.
     assert next_value(host.hold(selector, by=by))[target.backend] == held[0]
 
 

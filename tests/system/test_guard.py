@@ -9,6 +9,8 @@ from rig.host import next_value
 from rig.machines import ROCM
 from support import cards, on_cards, run
 
+KINDS = ["assigns", "--gpu", pytest.param("run.sh", marks=pytest.mark.posix)]
+
 
 def started(host, way, selector, *arguments, **env):
     if way == "DEVSEL":
@@ -21,7 +23,7 @@ def writes(host, selector, statements, **env):
     return started(host, "DEVSEL", selector, script, **env)
 
 
-@pytest.mark.parametrize("kind", ["assigns", "--gpu", "run.sh"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("machine", "variable", "prefix"), MASKS)
 def test_a_script_that_asks_for_card_0_gets_the_claimed_one(on, machine, variable, prefix, kind):
     host = on(machine)
@@ -33,7 +35,7 @@ def test_a_script_that_asks_for_card_0_gets_the_claimed_one(on, machine, variabl
         assert f"{variable}='{prefix}0'; inside its selection, that now means " in line
 
 
-@pytest.mark.parametrize("kind", ["assigns", "--gpu", "run.sh"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("machine", "variable", "prefix"), MASKS)
 def test_under_a_number_the_write_stands_with_one_warning(on, machine, variable, prefix, kind):
     host = on(machine)
@@ -49,6 +51,7 @@ def test_under_a_number_the_write_stands_with_one_warning(on, machine, variable,
 
 
 @pytest.mark.parametrize(("machine", "variable", "prefix"), MASKS)
+@pytest.mark.posix
 def test_a_shell_script_may_be_the_command_itself(on, machine, variable, prefix):
     host = on(machine)
     host.script(f"{variable}={prefix}0 python -m witness", "run.sh")
@@ -57,6 +60,7 @@ def test_a_shell_script_may_be_the_command_itself(on, machine, variable, prefix)
     assert "Python was started with" in result.stderr
 
 
+@pytest.mark.posix
 def test_a_mask_that_is_set_before_devsel_acts_is_the_allocation(on):
     """`DEVSEL=gpu:free sh run.sh` looks like a scheduler's job, so it takes that card or none."""
     host, env = on("nvidia"), {"DEVSEL": "gpu:free"}
@@ -87,7 +91,7 @@ def test_numbers_mean_the_same_in_every_variable(
         (f"env[{CVD!r}] = '99'", [4], 1),
         (f"env[{CVD!r}] = 'GPU-f516'", [5], 0),
         (f"env[{CVD!r}] = 'GPU-a0c1'", [4], 1),
-        (f"env[{CVD!r}] = ''", [], 0),
+        pytest.param(f"env[{CVD!r}] = ''", [], 0, marks=pytest.mark.posix),
         (f"env[{CVD!r}] = '-1'", [], 0),
         (f"del env[{CVD!r}]", [4, 5], 1),
         (f"env[{CVD!r}] = '5'; env.pop({CVD!r})", [4, 5], 1),
@@ -109,7 +113,7 @@ def test_under_keep_the_first_rule_that_fits_decides(on, statements, seen, lines
 def test_the_line_names_the_file_and_line_of_the_write(on):
     host = on("nvidia")
     assert writes(host, "cuda:free", f"env.update({CVD}='0')").stderr == (
-        f"devsel: {host.folder}/app.py:3 asks for {CVD}='0'; inside its selection, that now "
+        f"devsel: {host.folder / 'app.py'}:3 asks for {CVD}='0'; inside its selection, that now "
         "means cuda:5. DEVSEL_GUARD=off would let it stand.\n"
     )
 
@@ -199,6 +203,7 @@ def test_a_child_of_a_job_that_has_left_does_not_warn_again(on):
     ("outer", "card"),
     [(["cuda:free"], 5), (["cuda:5", "--guard", "keep"], 5), (["cuda:free", "--guard", "off"], 0)],
 )
+@pytest.mark.posix
 def test_a_selection_inside_another_is_guarded_alike(on, outer, card):
     host = on("nvidia")
     inner = "env", "DEVSEL=cuda:0", sys.executable, *downloaded(host, "assigns", CVD, "")
@@ -212,6 +217,7 @@ def test_a_guarded_child_imports_only_the_hook_and_the_guard(on):
 
 
 @pytest.mark.parametrize("orders", ["", "zz", "7b30", "4e"])
+@pytest.mark.posix
 def test_damaged_orders_are_none(on, orders):
     job = "env", f"_DEVSEL_GUARD={orders}", sys.executable, "-m", "witness"
     result = on("nvidia").devsel("run", "cuda:free", "--", *job)
@@ -219,6 +225,7 @@ def test_damaged_orders_are_none(on, orders):
 
 
 @pytest.mark.parametrize("scheduler", ["PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID"])
+@pytest.mark.posix
 def test_the_guard_ends_where_another_schedulers_job_begins(on, scheduler):
     job = "env", f"{scheduler}=7", f"{CVD}=2", sys.executable, "-m", "witness"
     result = on("nvidia").devsel("run", "cuda:free", "--", *job)

@@ -94,7 +94,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(select, text):
 def test_a_malformed_file_is_an_error_that_names_its_line(select, tmp_path, text, line, words):
     with pytest.raises(SelectorError) as error:
         select("auto", text)
-    assert str(error.value).startswith(f"{tmp_path}/lab.toml, line {line}: ")
+    assert str(error.value).startswith(f"{tmp_path / 'lab.toml'}, line {line}: ")
     assert words in str(error.value)
 
 

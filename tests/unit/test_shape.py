@@ -9,7 +9,9 @@ from devsel.backends import _registry
 from support import ROOT
 
 PACKAGE = Path(devsel.__file__).parent
-SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
+SOURCES = {
+    path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")
+}
 
 
 def modules_with(is_sought):
@@ -45,5 +47,7 @@ def test_only_commit_and_a_probes_own_process_write_the_environment():
 
 def test_the_architecture_page_lists_every_private_variable():
     used = {name for text in SOURCES.values() for name in re.findall(r"_DEVSEL_[A-Z]+", text)}
-    listed = re.findall(r"^\| `(_DEVSEL_\w+)`", (ROOT / "docs/architecture.md").read_text(), re.M)
+    listed = re.findall(
+        r"^\| `(_DEVSEL_\w+)`", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M
+    )
     assert sorted(listed) == sorted(used)

@@ -6,6 +6,7 @@ import os
 import sys
 
 from devsel._errors import DevselError
+from devsel._host import is_closed_pipe
 from devsel._host.settings import Settings
 from devsel._text import say
 
@@ -28,7 +29,7 @@ def main() -> int:
         return 130
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python's last flush would fail as well.
-        if isinstance(error, BrokenPipeError):
+        if is_closed_pipe(error):
             return 141
         say(str(error))
         return 1

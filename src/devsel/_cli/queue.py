@@ -113,8 +113,8 @@ def _who(pid: int | None, seconds: float | None) -> tuple[str, str, str, str]:
     age = "-" if seconds is None else _clock(max(int(seconds), 0))
     if pid is None:
         return age, "-", "-", "(in another container, or ended before its children)"
-    words = processes.job_in(processes.arguments(pid)) or [""]
-    command = shlex.join([os.path.basename(words[0]), *words[1:]])
+    words = processes.job_in(processes.arguments(pid))
+    command = shlex.join([os.path.basename(words[0]), *words[1:]]) if words else "-"
     return age, processes.user(pid) or "-", str(pid), command
 
 

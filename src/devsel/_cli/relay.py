@@ -7,10 +7,12 @@ import os
 import select
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from devsel._cli.lines import Lines
+from devsel._host import is_closed_pipe
 from devsel._workers.lifetime import wait_until
 
 _LAST_OUTPUT = 2  # seconds for which a copy's background process may still write
@@ -46,8 +48,8 @@ class Relay:
         """
         self._deadline = time.monotonic() + _LAST_OUTPUT
         wait_until(lambda: all(each.has_ended or self._is_silent(each) for each in self._streams))
-        with suppress(BrokenPipeError):
-            for stream in self._streams:
+        for stream in self._streams:
+            with self._noting_failure():
                 self._pass_on(stream, b"")
         if self._error:
             raise self._error
@@ -58,7 +60,7 @@ class Relay:
     def _relay(self, stream: _Stream) -> None:
         # If nobody reads the output any more, the pipe is closed, and the copy gets SIGPIPE.
         try:
-            with stream.source:
+            with self._noting_failure(), stream.source:
                 is_last_read = False
                 while not is_last_read:
                     stream.reading_since = time.monotonic()
@@ -66,12 +68,16 @@ class Relay:
                     is_last_read = not chunk or stream.reading_since > self._deadline
                     stream.reading_since = math.inf
                     self._pass_on(stream, chunk)
-        except BrokenPipeError:
-            pass
-        except OSError as error:
-            self._error = error
         finally:
             stream.has_ended = True
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not is_closed_pipe(error):
+                self._error = error
 
     def _pass_on(self, stream: _Stream, chunk: bytes) -> None:
         """An empty `chunk` ends the stream's last line."""

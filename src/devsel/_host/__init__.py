@@ -51,6 +51,13 @@ def is_writable(name: object, value: object) -> bool:
         return False
 
 
+def is_closed_pipe(error: OSError) -> bool:
+    """Whether a write has failed because nobody reads any more."""
+    import errno
+
+    return error.errno == errno.EPIPE or (sys.platform == "win32" and error.errno == errno.EINVAL)
+
+
 def read(path: str) -> str:
     """The file's text, or "" if it cannot be read."""
     return os.fsdecode(read_bytes(path)).strip()

@@ -37,10 +37,11 @@ static int give_text(const char *text, char *out, unsigned room) {
 
 /* A test changes the machine by renaming a new file over the old one. */
 static void follow_changes(void) {
-    static ino_t seen;
+    static uint64_t seen;
     struct stat file;
-    if (stat(getenv("STANDIN_NVIDIA"), &file) == 0 && file.st_ino != seen && read_machine())
-        seen = file.st_ino;
+    if (stat(getenv("STANDIN_NVIDIA"), &file) != 0) return;
+    uint64_t version = file.st_ino ? file.st_ino : file.st_size; /* Windows has no inodes. */
+    if (version != seen && read_machine()) seen = version;
 }
 
 /* The library */
