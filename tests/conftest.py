@@ -52,7 +52,7 @@ def on(tmp_path):
 
     def make(machine):
         machine = MACHINES[machine] if isinstance(machine, str) else machine
-        if WINDOWS and machine and (machine.amd or machine.intel or machine.numa):
+        if WINDOWS and machine and (machine.intel or machine.has_own_sysfs):
             pytest.skip("only NVIDIA's stand-ins run on Windows")
         if machine and machine.intel:
             supplies.require_module("dpctl")

@@ -79,7 +79,7 @@ class Host:
             self._prepend("LD_LIBRARY_PATH", preload.parent)
             rocm = supplies.hip() if machine.has_rocm else self.folder / "no-rocm"
             self.env |= {"ROCM_PATH": str(rocm), "HSA_DISABLE_IMAGE": "1"}
-        if machine.amd or machine.numa:
+        if machine.has_own_sysfs:
             supplies.require_namespaces()
             sysfs.write(self.folder / "root", machine)
             as_root = ["--map-root-user"] if os.getuid() else []  # Slurm cannot run inside that.

@@ -58,6 +58,10 @@ class Machine:
     # The NUMA node of each PCI address. CPU n is on node n.
     numa: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def has_own_sysfs(self):
+        return bool(self.amd or self.numa or self.is_wsl or self.intel.get("nodes"))
+
     def nvidia_bus(self, index):
         return (0x10 if len(self.nvidia) < 16 else 2) * (index + 1)
 

@@ -1,4 +1,4 @@
-"""A made-up /sys and /dev, as AMD's kernel driver would fill them."""
+"""A made-up /sys and /dev, as AMD's and Intel's kernel drivers would fill them."""
 
 import os
 
@@ -61,7 +61,19 @@ def write(root, machine):
         tree.put(f"sys/bus/pci/devices/{address}/local_cpulist", node)
     if machine.amd:
         _kfd(tree, machine.amd)
+    if machine.is_wsl or machine.amd:
         tree.put("dev/dxg" if machine.is_wsl else "dev/kfd")
+    if machine.intel.get("nodes"):
+        _intel_nodes(tree, machine.intel)
+
+
+def _intel_nodes(tree, intel):
+    buses = [0x18 + 2 * card for card in range(intel["cards"])] + [0] * intel.get("igpu", 0)
+    for card, bus in enumerate(buses):
+        node = f"renderD{191 - card}"  # Their order need not be the cards'.
+        for name in (f"card{card}", node):
+            tree.put(f"sys/bus/pci/devices/0000:{bus:02x}:{0 if bus else 2:02x}.0/drm/{name}/dev")
+        tree.put(f"dev/dri/{node}")
 
 
 def _kfd(tree, gpus):

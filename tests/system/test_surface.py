@@ -62,7 +62,8 @@ FLAGS = {  # With the words that they take.
     "runtime driver keep warn off",
     "queue": "--json",
     "explain": "--layer runtime driver",
-    "env": "--layer --shell --json runtime driver sh bash zsh fish powershell cmd dotenv",
+    "env": "--layer --shell --json runtime driver sh bash zsh fish powershell cmd dotenv "
+    "docker podman",
     "doctor": "--json --python",
     "completion": "bash zsh fish powershell",
 }

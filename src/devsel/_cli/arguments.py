@@ -44,7 +44,7 @@ class Arguments:
     """What the command line says. Options that a command lacks keep the defaults below."""
 
     name: Literal["list", "run", "each", "queue", "explain", "env", "doctor", "completion"]
-    selector: str  # For `list` it may be None.
+    selector: str  # For `list` and `env` it may be None.
     wait: str | None = None
     layer: Layer | None = None
     guard: Guard | None = None
@@ -151,11 +151,16 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     _add_selector(explain)
     _add_layer(explain)
 
-    env = add("env", "print a selection's variables", 'v=$(devsel env cuda:1) && eval "$v"')
-    _add_selector(env)
+    env = add(
+        "env",
+        "print a selection's variables, or a container's arguments",
+        'v=$(devsel env cuda:1) && eval "$v"\n'
+        "  devsel run gpu:free -- sh -c 'docker run --rm $(devsel env --shell docker) IMAGE'",
+    )
+    _add_selector(env, nargs="?")
     _add_layer(env)
     form = env.add_mutually_exclusive_group()
-    shells = ("sh", "bash", "zsh", "fish", "powershell", "cmd", "dotenv")
+    shells = ("sh", "bash", "zsh", "fish", "powershell", "cmd", "dotenv", "docker", "podman")
     form.add_argument("--shell", choices=shells, default="sh", help="the syntax (default: sh)")
     _add_json(form)
 

@@ -1,110 +1,107 @@
-"""`devsel env`: a selection as lines for a shell or a service file."""
+"""`devsel env`: a selection as lines for a shell or a service file, or a container's arguments."""
 
 from __future__ import annotations
 
 import json
-import shlex
+import re
 import sys
 from typing import TYPE_CHECKING
 
 import _devsel_cap
 from devsel import _process
+from devsel._cli.shells import SYNTAX
 from devsel._errors import SelectorError
 from devsel._process import report
 from devsel._process.apply import context_for_others
 from devsel._resolver import resolve
 from devsel._resolver.request import Request
+from devsel._resolver.variables import involved
 from devsel._text import is_blank, quoted, say
+from devsel.backends import _registry
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Iterator
 
+    from devsel._host import Changes
     from devsel._host.settings import Settings
-    from devsel._resolver import Outcome
+    from devsel._plan import Plan
+    from devsel._resolver.inventory import Inventory
+    from devsel._resolver.request import Context
+    from devsel._selector.terms import Term
+    from devsel.backends import Engine
+
+_ENGINES: dict[str, Engine] = {"docker": "docker", "podman": "podman"}
 
 
-def env(selector: str, settings: Settings, *, shell: str, as_json: bool) -> int:
-    outcome = resolve(Request(selector, "look", settings), context_for_others())
-    # Nothing stays reserved, and a later job would take an exported cap for the user's own limit.
-    cap = _devsel_cap.unpack({_devsel_cap.NOTE: outcome.plan.cap or ""})
-    changes = {n: v for n, v in outcome.plan.changes.items() if not cap or n not in cap["written"]}
+def env(selector: str | None, settings: Settings, *, shell: str, as_json: bool) -> int:
+    context = context_for_others()
+    plan, terms = _select(_exported() if selector is None else selector, settings, context)
+    changes = _without_the_cap(plan)
     if as_json:
         text = json.dumps(changes, indent=2)
+    elif shell in _ENGINES:
+        text = _arguments_for(_ENGINES[shell], plan, context.inventory)
     else:
-        text = "\n".join(_SYNTAX[shell](name, value) for name, value in changes.items())
-    report.warn(outcome.warnings)
-    for caveat in _caveats(outcome, shell):
+        text = "\n".join(SYNTAX[shell](name, value) for name, value in changes.items())
+    for caveat in _caveats(plan, terms, shell):
         say(caveat)
     sys.stdout.buffer.write(f"{text}\n".encode(errors="surrogateescape"))
     return 0
 
 
-def _caveats(outcome: Outcome, shell: str) -> Iterator[str]:
-    """The ways in which printed variables fall short of `devsel run`."""
-    changes, terms = outcome.plan.changes, [verdict.match.term for verdict in outcome.met.verdicts]
+def _exported() -> str | None:
+    """The selector in DEVSEL, which a Python program would apply here."""
+    return None if is_blank(_process.selector_set_aside or "") else _process.selector_set_aside
+
+
+def _select(selector: str | None, settings: Settings, context: Context) -> tuple[Plan, list[Term]]:
+    """A new plan and the terms that it has met, or without a selector the plan in force."""
+    if selector is not None:
+        outcome = resolve(Request(selector, "look", settings), context)
+        report.warn(outcome.warnings)
+        return outcome.plan, [verdict.match.term for verdict in outcome.met.verdicts]
+    if context.inherited is None:
+        raise SelectorError(
+            "no selection is in force. Give a selector, as in `devsel env gpu:0`, or start this "
+            "command under `devsel run`."
+        )
+    return context.inherited, []
+
+
+def _without_the_cap(plan: Plan) -> Changes:
+    """Nothing stays reserved, and a later job would take an exported cap for the user's own."""
+    cap = _devsel_cap.unpack({_devsel_cap.NOTE: plan.cap or ""})
+    return {n: v for n, v in plan.changes.items() if not cap or n not in cap["written"]}
+
+
+def _arguments_for(engine: Engine, plan: Plan, inventory: Inventory) -> str:
+    """One line for an unquoted `$(…)`. A shell splits that and expands wildcards, and no more."""
+    words = [
+        word
+        for name in filter(inventory.is_present, involved(plan.devices, inventory))
+        for word in _registry.get(name).container_arguments(plan.devices, inventory.env, engine)
+    ]
+    for word in words:
+        if re.search(r"[\s*?[]", word):
+            raise SelectorError(
+                f"a shell would change the argument {quoted(word)}. Mend its value."
+            )
+    return " ".join(dict.fromkeys(words))
+
+
+def _caveats(plan: Plan, terms: list[Term], shell: str) -> Iterator[str]:
+    """The ways in which what is printed falls short of `devsel run`."""
     if any(term.claims for term in terms):
         yield "nothing stays claimed, so another job may pick the same; `devsel run` holds a claim"
-    if not is_blank(_process.selector_set_aside or "") and "DEVSEL" not in changes:
+    if shell in _ENGINES:
+        if plan.cap:
+            yield "the cap does not reach a container, so its program must keep to the reservation"
+        return
+    if _exported() and "DEVSEL" not in plan.changes:
         yield "DEVSEL is exported, and Python programs will apply it inside this selection"
-    removed = [name for name, value in changes.items() if value is None]
+    removed = [name for name, value in plan.changes.items() if value is None]
     if shell == "dotenv" and removed:
         yield f"a dotenv file cannot remove a variable; see that {', '.join(removed)} is not set"
     if shell in ("dotenv", "cmd") and any(term.names_hardware for term in terms):
         fix = "to follow the device if they shift, start with `devsel run`"
         yield f"these are today's numbers; {fix}"
-
-
-def _sh(name: str, value: str | None) -> str:
-    return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
-
-
-def _fish(name: str, value: str | None) -> str:
-    if value is None:
-        return f"set -e {name};"
-    escaped = value.replace("\\", "\\\\").replace("'", "\\'")
-    return f"set -gx {name} '{escaped}';"
-
-
-def _powershell(name: str, value: str | None) -> str:
-    if value is None:
-        return f"Remove-Item Env:{name} -ErrorAction Ignore"
-    quotes = "'\u2018\u2019\u201a\u201b"  # PowerShell takes each of these for a quote.
-    escaped = "".join(c * 2 if c in quotes else c for c in _not_empty(value))
-    return f"$env:{name} = '{escaped}'"
-
-
-def _cmd(name: str, value: str | None) -> str:
-    value = "" if value is None else _not_empty(value)
-    _refuse_any('"%!\r\n', "cmd", name, value)
-    return f'set "{name}={value}"'
-
-
-def _dotenv(name: str, value: str | None) -> str:
-    if value is None:
-        return f"# {name} must not be set"
-    # Docker keeps quotes as part of the value, so they are used only where they have to be.
-    if all(character.isalnum() or character in ",.:;*!_-" for character in value):
-        return f"{name}={value}"
-    _refuse_any("'$\\\r\n", "a dotenv file", name, value)
-    return f"{name}='{value}'"
-
-
-def _not_empty(value: str) -> str:
-    """Windows' shells remove a variable that is set to nothing, which would show every device."""
-    return value or "-1"
-
-
-def _refuse_any(characters: str, syntax: str, name: str, value: str) -> None:
-    if any(character in value for character in characters):
-        raise SelectorError(
-            f"{name}={quoted(value)} cannot be written safely for {syntax}. Use `devsel run`."
-        )
-
-
-_SYNTAX: dict[str, Callable[[str, str | None], str]] = {
-    **dict.fromkeys(("sh", "bash", "zsh"), _sh),
-    "fish": _fish,
-    "powershell": _powershell,
-    "cmd": _cmd,
-    "dotenv": _dotenv,
-}

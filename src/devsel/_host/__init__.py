@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     Environment: TypeAlias = Mapping[str, str]
     Changes: TypeAlias = dict[str, str | None]  # Variables to write, where None removes one.
 
+WSL_GPUS = "/dev/dxg"  # WSL has this one device file, for the GPUs of every vendor.
+
 _MULTIARCH = getattr(sys.implementation, "_multiarch", "")
 _LIBRARY_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", f"/usr/lib/{_MULTIARCH}")
 

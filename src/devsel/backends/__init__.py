@@ -6,7 +6,7 @@ A vendor's variables and libraries are handled only in this package.
 from __future__ import annotations
 
 from devsel._device import Load, shown
-from devsel._errors import SelectorError
+from devsel._errors import NoDeviceError, SelectorError
 from devsel.backends import _registry
 
 __all__ = ["Backend", "register_backend"]
@@ -14,10 +14,13 @@ __all__ = ["Backend", "register_backend"]
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from typing import Literal, TypeAlias
 
     from devsel._device import Device
     from devsel._host import Changes, Environment
     from devsel._host.settings import Layer
+
+    Engine: TypeAlias = Literal["docker", "podman"]
 
 
 class Backend:
@@ -87,6 +90,20 @@ class Backend:
         Raise `NoDeviceError` if one process cannot have all of them.
         """
         return list(devices)
+
+    def container_arguments(
+        self, chosen: Sequence[Device], env: Environment, engine: Engine
+    ) -> list[str]:
+        """The arguments of `docker run` or `podman run` that give this backend's part of `chosen`.
+
+        That part may be empty. Each argument is one whole word, such as `--device=/dev/toy0`.
+        """
+        if any(device.backend == self.name for device in chosen):
+            raise NoDeviceError(
+                f"devsel cannot give {self.name} devices to a container. Give them by hand, and "
+                "select inside it."
+            )
+        return []
 
     # What the runtime shows
 

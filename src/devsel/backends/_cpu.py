@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from devsel._host import Changes, Environment
     from devsel._host.settings import Layer
+    from devsel.backends import Engine
 
 
 class Cpu(Backend):
@@ -34,6 +35,11 @@ class Cpu(Backend):
     def select_among(self, chosen: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         is_alone = all(device.backend == self.name for device in chosen)
         return self.select(chosen, env, layer) if is_alone else {}
+
+    def container_arguments(
+        self, chosen: Sequence[Device], env: Environment, engine: Engine
+    ) -> list[str]:
+        return []
 
     def torch_names(self, visible: Sequence[Device]) -> list[str | None]:
         return ["cpu" for _ in visible]

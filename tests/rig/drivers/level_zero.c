@@ -8,6 +8,7 @@
  *   STANDIN_INTEL_HELD           a bit for each card that has a process on it
  *   STANDIN_INTEL_NOT_ROOT       1 calls all memory free, and hides other users' processes
  *   STANDIN_INTEL_LEGACY         1 leaves the integrated GPU to a second driver, built with -DLEGACY
+ *   STANDIN_INTEL_NODES          1 leaves out each card whose node in /dev/dri is missing
  *   STANDIN_INTEL_FAULT          1 hangs at the start, and 2 crashes
  *
  * Card n has n + 1 GiB in use, so that the load tells cards apart. */
@@ -75,6 +76,12 @@ static void add_composite(int position, int tile_count) {
     }
 }
 
+static bool is_reachable(int id) {
+    char node[32];
+    snprintf(node, sizeof node, "/dev/dri/renderD%d", 191 - id); /* as sysfs.py numbers them */
+    return !setting("STANDIN_INTEL_NODES") || access(node, R_OK | W_OK) == 0;
+}
+
 static void build_machine(void) {
     if (card_count) return;
     if (setting("STANDIN_INTEL_FAULT") == 1) pause();
@@ -85,13 +92,15 @@ static void build_machine(void) {
     bool igpu_first = setting("STANDIN_INTEL_IGPU") && setting("ZE_ENABLE_PCI_ID_DEVICE_ORDER");
 #ifdef LEGACY
     int first = discrete;
-    card_count = 1;
+    int installed = 1;
 #else
     int first = igpu_first && !setting("STANDIN_INTEL_LEGACY") ? discrete : 0;
-    card_count = discrete + setting("STANDIN_INTEL_IGPU") - setting("STANDIN_INTEL_LEGACY");
+    int installed = discrete + setting("STANDIN_INTEL_IGPU") - setting("STANDIN_INTEL_LEGACY");
 #endif
-    for (uint32_t position = 0; position < card_count; position++) {
-        int id = (first + position) % (discrete + setting("STANDIN_INTEL_IGPU"));
+    for (int slot = 0; slot < installed; slot++) {
+        int id = (first + slot) % (discrete + setting("STANDIN_INTEL_IGPU"));
+        if (!is_reachable(id)) continue;
+        int position = card_count++;
         int tile_count = id == discrete ? 1 : setting("STANDIN_INTEL_TILES");
         cards[position] = (Device){.card = id, .tile = WHOLE, .integrated = id == discrete};
         for (int tile = 0; tile < tile_count; tile++)

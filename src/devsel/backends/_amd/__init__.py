@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
     from devsel._host import Changes, Environment
     from devsel._host.settings import Layer
+    from devsel.backends import Engine
 
 ROCR = "ROCR_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
 ALIAS = "CUDA_VISIBLE_DEVICES"
 _WINDOWS = sys.platform == "win32"  # It has neither KFD nor ROCr, and HIP keeps no order there.
-_WSL_FILE = "/dev/dxg"  # WSL has this in place of KFD, for the GPUs of every vendor.
 
 # Neither sysfs nor HIP on WSL tells an integrated GPU, so these are the chips that are always one.
 # An MI300A (gfx942) shares its package with a CPU too, but is the accelerator of its machine.
@@ -39,7 +39,9 @@ class Rocm(Backend):
     is_gpu = True
 
     def present(self, env: Environment) -> bool:
-        return _has_kfd() or ((_WINDOWS or os.path.exists(_WSL_FILE)) and self.has_runtime(env))
+        return _has_kfd() or (
+            (_WINDOWS or os.path.exists(_host.WSL_GPUS)) and self.has_runtime(env)
+        )
 
     def has_runtime(self, env: Environment) -> bool:
         from devsel.backends._amd.probe_paths import LIBRARIES, bundled_copies, installed_copies
@@ -65,7 +67,7 @@ class Rocm(Backend):
         if _has_kfd():
             return _host.has_open("/dev/kfd")
         # On Windows nothing tells a loaded HIP from a started one.
-        return (_WINDOWS or _host.has_open(_WSL_FILE)) and _loaded_hip() is not None
+        return (_WINDOWS or _host.has_open(_host.WSL_GPUS)) and _loaded_hip() is not None
 
     def load(self, devices: Sequence[Device], env: Environment) -> list[Load]:
         from devsel.backends._amd import load
@@ -80,6 +82,17 @@ class Rocm(Backend):
 
     def selected_order(self, devices: Sequence[Device], env: Environment) -> list[Device]:
         return sorted(devices, key=lambda device: device.index) if _WINDOWS else list(devices)
+
+    def container_arguments(
+        self, chosen: Sequence[Device], env: Environment, engine: Engine
+    ) -> list[str]:
+        from devsel.backends import _containers
+        from devsel.backends._amd import container
+
+        own = [device for device in chosen if device.backend == self.name]
+        if own and not _has_kfd():
+            raise _containers.no_node(own[0])
+        return container.arguments(own, engine, is_only_vendor=own == list(chosen)) if own else []
 
     def would_show(self, env: Environment) -> list[Device]:
         return _visible(env)  # Unlike `devices`, HIP itself applies a doubled mask twice.

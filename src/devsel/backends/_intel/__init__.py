@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     from devsel._device import Device, Load
     from devsel._host import Changes, Environment
     from devsel._host.settings import Layer
+    from devsel.backends import Engine
 
 SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 ALLOWLIST = "SYCL_DEVICE_ALLOWLIST"
 MASK = "ZE_AFFINITY_MASK"
+HIERARCHY = "ZE_FLAT_DEVICE_HIERARCHY"
+ORDER = "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
 _WINDOWS = sys.platform == "win32"
 _LIBRARY = "ze_loader.dll" if _WINDOWS else "libze_intel_gpu.so.1"
 _SYCL_LIBRARIES = [f"sycl{n}.dll" if _WINDOWS else f"libsycl.so.{n}" for n in range(6, 12)]
@@ -32,14 +35,7 @@ class Xpu(Backend):
 
     name = "xpu"
     is_gpu = True
-    variables = (
-        SELECTOR,
-        MASK,
-        ALLOWLIST,
-        "ZE_FLAT_DEVICE_HIERARCHY",
-        "ZE_ENABLE_PCI_ID_DEVICE_ORDER",
-        "ZEL_DRIVERS_ORDER",
-    )
+    variables = (SELECTOR, MASK, ALLOWLIST, HIERARCHY, ORDER, "ZEL_DRIVERS_ORDER")
 
     def present(self, env: Environment) -> bool:
         if "ZE_ENABLE_ALT_DRIVERS" in env or _host.has_library(env, _LIBRARY):
@@ -63,12 +59,7 @@ class Xpu(Backend):
         if layer == "driver":
             groups = level_zero.mask_entries(devices, env)
             changes[MASK] = ",".join(entry for group in groups for entry in group)
-            # The driver shows one tile of a card as a device, but several as the card again.
-            entries = [
-                f"{number}.{tile}" if len(group) > 1 else str(number)
-                for number, group in enumerate(groups)
-                for tile in range(len(group))
-            ]
+            entries = level_zero.selector_entries(groups)
         accepting, discarding = sycl_filter.other_terms("level_zero", env)
         if discarding and len(entries) > 1:
             entries = sycl_filter.in_safe_order(
@@ -119,6 +110,14 @@ class Xpu(Backend):
             return [int(number) for number in device.placement.entry.split(".")]
 
         return sorted(devices, key=position)
+
+    def container_arguments(
+        self, chosen: Sequence[Device], env: Environment, engine: Engine
+    ) -> list[str]:
+        from devsel.backends._intel import container
+
+        own = [device for device in chosen if device.backend == self.name]
+        return container.arguments(own, env, engine) if own else []
 
     def torch_names(self, visible: Sequence[Device]) -> list[str | None]:
         """torch skips an integrated GPU if there is a discrete one."""

@@ -121,6 +121,18 @@ def mask_entries(devices: Sequence[Device], env: Environment) -> list[list[str]]
     return groups
 
 
+def selector_entries(groups: list[list[str]]) -> list[str]:
+    """What SYCL calls the devices under a mask that was made of these `mask_entries`.
+
+    The driver shows one tile of a card as a device, but several as the card again.
+    """
+    return [
+        f"{number}.{tile}" if len(group) > 1 else str(number)
+        for number, group in enumerate(groups)
+        for tile in range(len(group))
+    ]
+
+
 def has_several_drivers(rows: list[Row]) -> bool:
     """As when the legacy driver serves an old integrated GPU, and the current one a new card."""
     return len({row.get("driver") for row in rows}) > 1

@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     from devsel._device import Device, Load
     from devsel._host import Changes, Environment
     from devsel._host.settings import Layer
+    from devsel.backends import Engine
 
 MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
+CONTAINER_MASK = "NVIDIA_VISIBLE_DEVICES"  # The container's runtime reads it, and CUDA does not.
 SEVERAL_INSTANCES = 570  # The first driver that shows a process more than one MIG instance.
 _HIDING = ("", "-1")
-_CONTAINER_MASK = "NVIDIA_VISIBLE_DEVICES"  # The container's runtime reads it, and CUDA does not.
 _LIBCUDA, _NVML = (
     ("nvcuda.dll", "nvml.dll") if sys.platform == "win32" else ("libcuda.so.1", "libnvidia-ml.so.1")
 )
@@ -81,6 +82,13 @@ class Cuda(Backend):
             )
         return list(devices)
 
+    def container_arguments(
+        self, chosen: Sequence[Device], env: Environment, engine: Engine
+    ) -> list[str]:
+        from devsel.backends._nvidia import container
+
+        return container.arguments([d for d in chosen if d.backend == self.name], engine)
+
     def started(self, env: Environment) -> bool:
         if (status := _driver_status()) is None:
             return False
@@ -110,17 +118,17 @@ class Cuda(Backend):
         return [MASK] if MASK in env else []
 
     def misreadings(self, env: Environment) -> list[tuple[str, str]]:
-        if env.get(MASK) in _HIDING or (MASK not in env and _CONTAINER_MASK not in env):
+        if env.get(MASK) in _HIDING or (MASK not in env and CONTAINER_MASK not in env):
             return []
         from devsel.backends import _masks
 
         inside, everything = self.devices(env), self.devices(with_changes(env, {MASK: None}))
         findings = _masks.misreading(MASK, env, len(inside), len(everything))
-        granted = _masks.named_in(env.get(_CONTAINER_MASK, ""))
+        granted = _masks.named_in(env.get(CONTAINER_MASK, ""))
         if 0 < len(granted) < len(cards := {device.placement.card for device in inside}):
             findings.append(
                 (
-                    f"{_CONTAINER_MASK}={quoted(env[_CONTAINER_MASK])} grants this container "
+                    f"{CONTAINER_MASK}={quoted(env[CONTAINER_MASK])} grants this container "
                     f"{counted(len(granted), 'card')}, but it sees {len(cards)}",
                     f"Start it without --privileged, or set {MASK} to those cards too.",
                 )
