@@ -57,7 +57,7 @@ def docker(arguments):
 
     with HTTPServer(("127.0.0.1", 0), Daemon) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        command = supplies.conda("docker-cli") / "bin/docker", "run", *arguments, "image"
+        command = supplies.conda("docker-cli=29.5.2") / "bin/docker", "run", *arguments, "image"
         env = {"DOCKER_HOST": f"tcp://127.0.0.1:{server.server_port}", "HOME": "/nonexistent"}
         result = subprocess.run(command, env=env, capture_output=True, text=True)
         server.shutdown()

@@ -4,7 +4,9 @@ import json
 import re
 import shlex
 import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -136,7 +138,7 @@ def test_with_no_selection_in_force_env_asks_for_a_selector(on, before):
     assert (result.stdout, "no selection is in force" in result.stderr) == ("", True)
 
 
-# The recipes. In each, a program that reports and waits stands in for the engine.
+# The recipes. A program that reports and waits stands in for `docker`, and for the user's own.
 
 STAND_IN = """\
     #!/usr/bin/env python
@@ -154,14 +156,14 @@ def recipe(heading):
 
 def held_by(host, *command):
     """What the stand-in reports. Card 5 must be claimed while it runs, and no longer."""
-    for name in ("docker", "apptainer"):
-        (host.folder / host.script(STAND_IN, f"bin/{name}")).chmod(0o755)
+    (host.folder / host.script(STAND_IN, "bin/docker")).chmod(0o755)
     env = {"PATH": f"{host.folder}/bin:{host.env['PATH']}"}
     job = host.start(*command, env=env, stdin=subprocess.PIPE)
     reported = next_value(job)
     assert not is_free(host, "cuda:5,free")
     finish(job)
-    assert (is_free(host, "cuda:5,free"), job.stderr.read()) == (True, "")
+    assert is_free(host, "cuda:5,free")
+    assert "devsel:" not in job.stderr.read()
     return reported
 
 
@@ -178,7 +180,7 @@ def test_the_docker_recipe(on):
 def test_the_compose_recipe(on):
     host, (file, line) = on("nvidia"), recipe("Compose")
     _, gpu, _ = held_by(host, "sh", "-c", line)
-    compose = supplies.conda("docker-compose") / "bin/docker-compose"
+    compose = supplies.conda("docker-compose=5.5.1") / "bin/docker-compose"
     config = compose, "-f", host.script(file, "compose.yaml"), "config", "--format=json"
     (service,) = json.loads(host.run(*config, env={"GPU": gpu}).stdout)["services"].values()
     (request,) = service["deploy"]["resources"]["reservations"]["devices"]
@@ -187,7 +189,20 @@ def test_the_compose_recipe(on):
 
 
 def test_the_apptainer_recipe(on):
-    _, _, seen = held_by(on("nvidia"), "sh", "-c", recipe("Apptainer")[0])
+    """The image is an empty folder, into which this machine's own files are mounted."""
+    host, apptainer = on("nvidia"), supplies.conda("apptainer=1.4.5") / "bin"
+    shared = "/usr", "/lib", "/lib64", "/bin", sys.base_prefix, sys.prefix, ROOT, supplies.CACHE
+    for folder in (*shared, host.folder, "/etc", "/proc", "/sys", "/dev", "/tmp"):
+        Path(f"{host.folder}/image.sif{folder}").mkdir(parents=True, exist_ok=True)
+    host.script(STAND_IN, "train.py")
+    host.env |= {
+        "PATH": f"{host.env['PATH']}:{apptainer}",
+        "APPTAINER_BIND": ",".join(map(str, (*shared, host.folder))),
+        "APPTAINER_NO_HOME": "1",
+        "APPTAINERENV_PATH": host.env["PATH"],
+        "APPTAINERENV_LD_LIBRARY_PATH": host.env["LD_LIBRARY_PATH"],
+    }
+    _, _, seen = held_by(host, *supplies.without_network(), "sh", "-c", recipe("Apptainer")[0])
     assert seen == [CUDA[5]]
 
 
