@@ -119,6 +119,40 @@ def test_a_reservation_is_said_to_have_no_cap_there(on):
     assert "the cap does not reach a container" in result.stderr
 
 
+def test_a_split_among_ranks_is_said_not_to_reach_it(on):
+    result = on("nvidia").devsel("env", "cuda:0,1,rank", "--shell", "podman")
+    assert "select inside the container" in result.stderr
+
+
+def test_fish_splits_the_line_when_told_to_and_else_docker_refuses_it(on):
+    host, fish = on(ALL), supplies.program("fish", "fish")
+    whole, split = (
+        host.run(fish, "-c", f"printf '%s\\n' (devsel env rocm:0 --shell docker{pipe})").stdout
+        for pipe in ("", " | string split ' '")
+    )
+    assert whole.startswith("--device=/dev/kfd --device=")  # No file has that name.
+    assert engines.docker(split.splitlines()).host(ALL, on).witness() == {"rocm": [ROCM[2]]}
+
+
+@pytest.mark.parametrize(
+    ("machine", "env", "selector", "seen"),
+    [
+        ("amd", {"ROCR_VISIBLE_DEVICES": "4,5"}, "rocm:0", on_cards("amd", 4)),
+        ("intel", {"ZE_AFFINITY_MASK": "4,5"}, "xpu:1", on_cards("intel", 5)),
+        (
+            "nvidia-mixed",
+            {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "0,1"},
+            "cuda:0",
+            cards(0),
+        ),
+    ],
+)
+def test_a_dotenv_file_holds_in_a_clean_environment(on, machine, env, selector, seen):
+    host = on(machine)
+    lines = host.devsel("run", selector, "--", "devsel", "env", "--shell", "dotenv", env=env).stdout
+    assert host.witness(env=dict(line.split("=") for line in lines.splitlines())) == seen
+
+
 def test_with_no_selector_env_prints_the_selection_in_force(on):
     host = on("nvidia")
     result = host.devsel("run", "cuda:free", "--", "devsel", "env", "--json")
@@ -188,7 +222,8 @@ def test_the_compose_recipe(on):
     assert "start this with devsel run" in host.run(*config, status=1).stderr
 
 
-def test_the_apptainer_recipe(on):
+@pytest.mark.parametrize("number", [0, 1], ids=["plain", "cleanenv"])
+def test_the_apptainer_recipes(on, number):
     """The image is an empty folder, into which this machine's own files are mounted."""
     host, apptainer = on("nvidia"), supplies.conda("apptainer=1.4.5") / "bin"
     shared = "/usr", "/lib", "/lib64", "/bin", sys.base_prefix, sys.prefix, ROOT, supplies.CACHE
@@ -199,10 +234,10 @@ def test_the_apptainer_recipe(on):
         "PATH": f"{host.env['PATH']}:{apptainer}",
         "APPTAINER_BIND": ",".join(map(str, (*shared, host.folder))),
         "APPTAINER_NO_HOME": "1",
-        "APPTAINERENV_PATH": host.env["PATH"],
-        "APPTAINERENV_LD_LIBRARY_PATH": host.env["LD_LIBRARY_PATH"],
     }
-    _, _, seen = held_by(host, *supplies.without_network(), "sh", "-c", recipe("Apptainer")[0])
+    for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "STANDIN_NVIDIA", "STANDIN_MEMORY"):
+        host.env[f"APPTAINERENV_{name}"] = host.env[name]
+    _, _, seen = held_by(host, *supplies.without_network(), "sh", "-c", recipe("Apptainer")[number])
     assert seen == [CUDA[5]]
 
 

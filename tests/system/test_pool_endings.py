@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support import IGNORING_SIGCHLD
+from support import IGNORING_SIGCHLD, is_alive
 
 # A pool that waited for a leftover child would now wait for good, and not for half a minute.
 HEAD = """
@@ -39,6 +39,19 @@ def test_a_leftover_child_delays_neither_a_crash_report_nor_the_shutdown(on, lea
         print("exit code 7" in str(errors[0]), errors[1])
     """
     assert first_line_of(on("none"), code) == "True None\n"
+
+
+@pytest.mark.parametrize("module", ["concurrent.futures", "loky"])
+def test_an_executor_that_a_task_has_kept_ends_with_the_worker(on, module):
+    code = f"""
+        def task():
+            from {module} import ProcessPoolExecutor
+            sys.kept = ProcessPoolExecutor(1)
+            return sys.kept.submit(os.getpid).result()
+        with devsel.DevicePoolExecutor("cpu") as pool:
+            print(pool.submit(task).result())
+    """
+    assert not is_alive(int(first_line_of(on("none"), code)))
 
 
 @pytest.mark.parametrize("leave", ["sys.exit(5)", "raise KeyboardInterrupt"])

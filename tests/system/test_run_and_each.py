@@ -144,6 +144,45 @@ def test_each_waits_for_what_a_copy_started_to_answer_a_signal(on):
     assert job.stdout.read() == "[cuda:0] saved\n"
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)
+def test_each_waits_for_a_program_that_ignores_the_signal_while_it_saves(on, number):
+    """Its shell dies of the signal at once. A TERM from `each` would end the saving."""
+    host = on("none")
+    script = host.script(f"""
+        import signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [{number}])
+        print("ready")
+        signal.sigwait([{number}])
+        signal.signal({number}, signal.SIG_IGN)
+        time.sleep({11 if number == signal.SIGTERM else 1})
+        print("saved")
+    """)
+    job = host.start("devsel", "each", "cpu", "--", "sh", "-c", f"{sys.executable} {script}; :")
+    job.stdout.readline()
+    job.send_signal(number)
+    assert (job.stdout.read(), job.wait()) == ("[cpu] saved\n", 128 + number)
+
+
+def test_term_ends_each_though_nobody_reads_its_output(on):
+    host = on("none")
+    job = host.start("devsel", "each", "cpu", "--", "sh", "-c", "echo $$; seq 12000")
+    pid = int(os.read(job.stdout.fileno(), 16).split()[1])
+    eventually(lambda: not is_alive(pid))
+    job.terminate()
+    assert job.wait() == 128 + signal.SIGTERM
+
+
+def test_errors_are_shown_after_the_reader_of_a_progress_bar_has_gone(on):
+    host = on("none")
+    os.mkfifo(host.folder / "go")
+    copy = r"printf '\r10%%'; read _ <go; echo error >&2"
+    job = host.start("devsel", "each", "cpu", "--", "sh", "-c", copy)
+    job.stdout.read(1)
+    job.stdout.close()
+    (host.folder / "go").write_text("\n")
+    assert job.stderr.read() == "[cpu] error\n"
+
+
 def test_ctrl_z_stops_the_copies_too(on):
     job = on("none").start("devsel", "each", "cpu", "--", "sh", "-c", "echo $$; exec sleep 600")
     pid = int(job.stdout.readline().split()[1])

@@ -119,6 +119,7 @@ def test_a_line_that_does_more_than_ask_obeys_devsel(host, code):
         ("run", "tmux", "tmux new 'devsel run cuda:1 -- COMMAND'"),
         ("run", "screen", "screen devsel run cuda:1 -- COMMAND"),
         ("run", "sbatch", "sbatch [OPTIONS] --wrap 'devsel run cuda:1 -- COMMAND'"),
+        ("run", "sudo", "sudo devsel run cuda:1 -- COMMAND"),
         ("each", "srun", "srun [OPTIONS] devsel each cuda:1 -- COMMAND"),
     ],
 )

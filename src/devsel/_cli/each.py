@@ -60,7 +60,8 @@ def each(
         # Ctrl-C, so they would never end by themselves.
         wait_until(lambda: not any(copy.may_answer(signals.ending) for copy in copies))
         _stop(copies)
-    relay.finish()
+    if not relay.finish(lambda: signals.ending):
+        status = status or 128 + min(signals.ending)
     for copy in copies:
         copy.let_go()
     return status

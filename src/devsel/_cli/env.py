@@ -37,6 +37,8 @@ def env(selector: str | None, settings: Settings, *, shell: str, as_json: bool) 
     context = context_for_others()
     plan, terms = _select(_exported() if selector is None else selector, settings, context)
     changes = _without_the_cap(plan)
+    if shell == "dotenv":  # Its reader lacks the inherited masks, inside which the numbers count.
+        changes = {n: v for n, v in plan.backend_variables.items() if v is not None} | changes
     if as_json:
         text = json.dumps(changes, indent=2)
     elif shell in _ENGINES:
@@ -86,7 +88,8 @@ def _arguments_for(engine: Engine, plan: Plan, inventory: Inventory) -> str:
             raise SelectorError(
                 f"a shell would change the argument {quoted(word)}. Mend its value."
             )
-    return " ".join(dict.fromkeys(words))
+    # fish and PowerShell take the line for one word. Behind `--env=`, the rest would go unnoticed.
+    return " ".join(sorted(dict.fromkeys(words), key=lambda word: word.startswith("--env=")))
 
 
 def _caveats(plan: Plan, terms: list[Term], shell: str) -> Iterator[str]:
@@ -96,6 +99,8 @@ def _caveats(plan: Plan, terms: list[Term], shell: str) -> Iterator[str]:
     if shell in _ENGINES:
         if plan.cap:
             yield "the cap does not reach a container, so its program must keep to the reservation"
+        if plan.child_selector:
+            yield "these are all the ranks' devices; to split them, select inside the container"
         return
     if _exported() and "DEVSEL" not in plan.changes:
         yield "DEVSEL is exported, and Python programs will apply it inside this selection"

@@ -13,7 +13,7 @@ from devsel._host import processes
 from devsel._workers.lifetime import die_with_parent
 
 if TYPE_CHECKING:
-    from collections.abc import Collection
+    from collections.abc import Collection, Iterable
 
     from devsel._host import Environment
     from devsel._host.topology import Binding
@@ -46,16 +46,21 @@ if sys.platform != "win32":
                 preexec_fn=prepare,
             )
             self._has_ended = False
+            self._listeners: set[int] = set()
 
         def is_running(self) -> bool:
             if self.process.returncode is not None and not self._has_ended:
                 self._has_ended = not any(processes.in_group(self.process.pid))
             return not self._has_ended
 
+        def ask_to_end(self, number: int) -> None:
+            # A program may ignore the signal from now on, so that it can save its work in peace.
+            self._listeners |= {pid for pid in self._members() if _heeds(pid, [number])}
+            self.pass_on(number)
+
         def may_answer(self, signals: Collection[int]) -> bool:
-            """Whether a process is left that does not ignore all of `signals`."""
-            members = processes.in_group(self.process.pid) if self.is_running() else ()
-            return any(not processes.ignored_signals(pid).issuperset(signals) for pid in members)
+            """Whether a process is left that has heard one of `signals`, or would hear it."""
+            return any(pid in self._listeners or _heeds(pid, signals) for pid in self._members())
 
         def pass_on(self, number: int) -> None:
             if not self._has_ended:  # After that, another process may get the group's number.
@@ -70,6 +75,12 @@ if sys.platform != "win32":
 
         def let_go(self) -> None:
             """What the command has started outlives `each` in any case."""
+
+        def _members(self) -> Iterable[int]:
+            return processes.in_group(self.process.pid) if self.is_running() else ()
+
+    def _heeds(pid: int, signals: Collection[int]) -> bool:
+        return not processes.ignored_signals(pid).issuperset(signals)
 
 else:
     from devsel._cli import windows
@@ -87,11 +98,14 @@ else:
         def is_running(self) -> bool:
             return self._job.is_running()
 
+        def ask_to_end(self, number: int) -> None:
+            """The console has sent it to every process already."""
+
         def may_answer(self, signals: Collection[int]) -> bool:
             return self.is_running()
 
         def pass_on(self, number: int) -> None:
-            """The console has sent it to every process already."""
+            """Windows has no signals but those that ask a process to end."""
 
         def terminate(self) -> None:
             self._job.kill()

@@ -1,4 +1,4 @@
-"""Commands that hand their work to a server or a container, which a selection does not reach."""
+"""Commands that hand their work on, to where a selection does not reach."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _WARNINGS = {
     "sbatch": _SLURM + "sbatch [OPTIONS] --wrap {quoted_job}",
     "tmux": _SERVER + "tmux new {quoted_job}",
     "screen": _SERVER + "screen {job}",
+    "sudo": "sudo may clear this selection's variables. Put devsel inside it: sudo {job}",
     "docker": _ENGINE,
     "podman": _ENGINE,
 }
@@ -33,7 +34,7 @@ _WARNINGS = {
 
 def wrong_order(subcommand: str, selector: str, command: list[str]) -> Iterator[str]:
     """A warning if the selection will not reach what `command` runs, and a line that works."""
-    program = os.path.basename(command[0])
+    program = os.path.basename(command[0]).removesuffix(".exe")
     if program not in _WARNINGS:
         return
     import shlex

@@ -7,7 +7,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
@@ -16,6 +16,7 @@ from devsel._host import is_closed_pipe
 from devsel._workers.lifetime import wait_until
 
 _LAST_OUTPUT = 2  # seconds for which a copy's background process may still write
+_STALLED = 5  # seconds
 _LARGEST_PIPE = 1 << 20  # One read of this many bytes empties a pipe.
 
 
@@ -41,18 +42,26 @@ class Relay:
         self._streams.append(stream := _Stream(source, target, prefix))
         threading.Thread(target=self._relay, args=[stream], daemon=True).start()
 
-    def finish(self) -> None:
+    def finish(self, is_told_to_end: Callable[[], object]) -> bool:
         """Pass on all that the copies wrote, however slowly it is read, and then stop.
 
-        A background process may keep a pipe open for ever, in silence or not.
+        Once this process is told to end, it gives up on a stalled reader, and returns False.
         """
+        finishing = threading.Thread(target=self._pass_on_the_rest, daemon=True)
+        finishing.start()
+        wait_until(lambda: not finishing.is_alive() or is_told_to_end())
+        wait_until(lambda: not finishing.is_alive(), _STALLED)
+        if self._error:
+            raise self._error
+        return not finishing.is_alive()
+
+    def _pass_on_the_rest(self) -> None:
+        """A background process may keep a pipe open for ever, in silence or not."""
         self._deadline = time.monotonic() + _LAST_OUTPUT
         wait_until(lambda: all(each.has_ended or self._is_silent(each) for each in self._streams))
         for stream in self._streams:
             with self._noting_failure():
                 self._pass_on(stream, b"")
-        if self._error:
-            raise self._error
 
     def _is_silent(self, stream: _Stream) -> bool:
         return time.monotonic() > max(self._deadline, stream.reading_since + _LAST_OUTPUT)
@@ -86,7 +95,10 @@ class Relay:
                 return
             # Bars take turns on one line, but a whole line must not be written over a bar.
             if b"\n" in text and (other := self._with_open_bar) and other is not stream:
-                _write_all(other.target, b"\n")
+                with (
+                    self._noting_failure()
+                ):  # That stream's reader may have gone, and not this one's.
+                    _write_all(other.target, b"\n")
             _write_all(stream.target, text)
             self._with_open_bar = stream if text.endswith(b"\r") else None
 

@@ -10,8 +10,8 @@ from devsel._cli.relay import say_patiently
 if TYPE_CHECKING:
     from devsel._cli.group import Group
 
-_ENDING = ("SIGINT", "SIGTERM", "SIGBREAK")
-_FORWARDED = (*_ENDING, "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_ENDING = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGBREAK")
+_FORWARDED = (*_ENDING, "SIGUSR1", "SIGUSR2")
 _INTERRUPTS_THAT_KILL = 3  # Many programs give the second one a meaning of their own.
 
 
@@ -56,4 +56,7 @@ class Forwarder:
 
     def _pass_on(self, number: int) -> None:
         for group in self._groups:
-            group.pass_on(number)
+            if number in self.ending:
+                group.ask_to_end(number)
+            else:
+                group.pass_on(number)

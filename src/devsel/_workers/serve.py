@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import traceback
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +70,9 @@ def serve(
             pipe.send_bytes(_perform(message, ctrl_c))
     except (EOFError, OSError):  # The parent has gone.
         pass
+    # This ends the executors that tasks have left, such as joblib's. Before Python 3.13,
+    # multiprocessing would first close the queues through which they tell their workers to end.
+    threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
     # At its exit, multiprocessing ends the daemons that a task has left, and waits for the rest.
     for process in multiprocessing.active_children():
         if not process.daemon:
