@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import multiprocessing.resource_tracker
 import os
 import signal
 import sys
 from typing import TYPE_CHECKING, Any
+
+import loky.backend.resource_tracker
 
 from devsel._workers.lifetime import wait_until
 
@@ -31,6 +34,7 @@ class Child:
         with _allowed_children():
             process.start()
         disown(process)  # A forked copy of this process would try to join it, and fail.
+        _disown_trackers()
         self.pid: int = process.pid
         self._process = process
         self._has_ended = False
@@ -68,6 +72,15 @@ class Child:
 def disown(process: multiprocessing.process.BaseProcess) -> None:
     """Keep multiprocessing from waiting for `process` when this one exits."""
     vars(multiprocessing.process)["_children"].discard(process)
+
+
+def _disown_trackers() -> None:
+    """Keep this process from waiting for the resource trackers as it exits.
+
+    Python 3.12 and later would, and they last as long as any process that a task leaves running.
+    """
+    for module in (multiprocessing.resource_tracker, loky.backend.resource_tracker):
+        module._resource_tracker._pid = None  # noqa: SLF001
 
 
 def _is_gone(pid: int) -> bool:
