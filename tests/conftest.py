@@ -22,8 +22,10 @@ if importlib.util.find_spec("hypothesis"):  # The suite for real GPUs does witho
 
 collect_ignore = [] if WINDOWS else ["windows"]
 
-# A shell starts a background job with Ctrl-C ignored, and the programs under test would inherit it.
+# A background job ignores Ctrl-C, and nohup HUP. The programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if not WINDOWS:
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_addoption(parser):
