@@ -69,12 +69,12 @@ class _Watch:
 
     def write(self, environ: _Environ, written: Variables, who: str) -> None:
         """Write what `written` comes to. A value that leaves the selection is never set first."""
-        before = self.orders["accepted"]
-        changed = {n: v for n, v in _in_effect(written).items() if v != before[n]}
+        before, in_effect = self.orders["accepted"], _in_effect(written)
+        changed = {n: v for n, v in in_effect.items() if v != before[n]}
         after = self._outcome_of(changed, who) if changed else before
         values = {n: v for n, v in after.items() if n in written or v != before[n]}
         # What stands is spelt as the program wrote it, since the program may read it back.
-        values.update({n: written[n] for n, v in _in_effect(written).items() if v == after[n]})
+        values.update({n: written[n] for n, v in in_effect.items() if v == after[n]})
         _write(environ, values)
         if after != before and _watch is self:
             self.orders["accepted"] = after

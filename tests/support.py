@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import socket
 import time
@@ -24,6 +25,13 @@ def cases(name):
 def case_id(case):
     settings = (f"{name}={value}" for name, value in case["env"].items())
     return " ".join(filter(None, (case.get("machine"), *settings, case.get("selector"))))
+
+
+def recipe(page, heading):
+    """The code blocks of the one section of a manual's page whose heading has these words."""
+    sections = (ROOT / "docs" / page).read_text().split("\n## ")
+    (section,) = (text for text in sections if heading in text.partition("\n")[0])
+    return re.findall(r"^```.*?\n(.*?)^```", section, re.M | re.S)
 
 
 def cards(*numbers):

@@ -6,10 +6,12 @@ import shlex
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+import support
 from jobs import finish, is_free
 from rig import engines, supplies
 from rig.host import next_value
@@ -180,12 +182,7 @@ STAND_IN = """\
     witness.report([sys.argv[1:], os.environ.get("GPU"), witness.cuda()])
     sys.stdin.read()
 """
-
-
-def recipe(heading):
-    sections = (ROOT / "docs/containers.md").read_text().split("\n## ")
-    (section,) = (text for text in sections if text.partition("\n")[0] == heading)
-    return re.findall(r"^```.*?\n(.*?)^```", section, re.M | re.S)
+recipe = partial(support.recipe, "containers.md")
 
 
 def held_by(host, *command):

@@ -1,14 +1,14 @@
 """The recipes of docs/sweeps.md, as they are printed there."""
 
-import re
 import shutil
 import sys
+from functools import partial
 
 import pytest
 
+import support
 from rig import supplies
 from rig.machines import CUDA
-from support import ROOT
 
 pytestmark = pytest.mark.frameworks
 
@@ -24,12 +24,7 @@ MODEL = """
         return rate
 """
 CAP = str(5376 << 20)
-
-
-def recipe(heading):
-    sections = (ROOT / "docs/sweeps.md").read_text().split("\n## ")
-    (section,) = (text for text in sections if heading in text.partition("\n")[0])
-    return re.findall(r"^```.*?\n(.*?)^```", section, re.M | re.S)
+recipe = partial(support.recipe, "sweeps.md")
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ class UnusableError(DevselError):
 
 
 class Directory:
-    """It opens files with care, and explains a failure. `folder` has the plain operations."""
+    """The lock directory, with errors that name a fix. `folder` has the plain operations."""
 
     def __init__(self, env: Environment, *, create: bool) -> None:
         self.path: str = env.get("DEVSEL_LOCK_DIR") or system.DEFAULT_PATH
@@ -66,7 +66,7 @@ class Directory:
         """Open a regular file to lock it."""
         try:
             try:
-                # To create another user's file if it is missing is refused in a sticky directory.
+                # Open first: a sticky directory refuses O_CREAT on another user's file.
                 file = _patiently(lambda: self.folder.open(name), tries=20 if create else 1)
             except FileNotFoundError:
                 if not create:

@@ -71,7 +71,7 @@ def _select(selector: str | None, settings: Settings, context: Context) -> tuple
 
 
 def _without_the_cap(plan: Plan) -> Changes:
-    """Nothing stays reserved, and a later job would take an exported cap for the user's own."""
+    """The plan's changes. A later job would take an exported cap for the user's own limit."""
     cap = _devsel_cap.unpack({_devsel_cap.NOTE: plan.cap or ""})
     return {n: v for n, v in plan.changes.items() if not cap or n not in cap["written"]}
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 if sys.platform != "win32":
 
     class Group:
-        """It is a session of its own, so that a signal reaches all of it, and only once."""
+        """A session of its own, so that a signal reaches each of its processes just once."""
 
         def __init__(
             self, command: list[str], env: Environment, binding: Binding | None, kept: list[int]
@@ -86,7 +86,7 @@ else:
     from devsel._cli import windows
 
     class Group:
-        """It is a job, and shares this process's console. Windows cannot ask a process to end."""
+        """A job object on this process's console. Windows cannot ask a process to end."""
 
         def __init__(
             self, command: list[str], env: Environment, binding: Binding | None, kept: list[int]

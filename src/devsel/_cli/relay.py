@@ -16,7 +16,7 @@ from devsel._host import is_closed_pipe
 from devsel._workers.lifetime import wait_until
 
 _LAST_OUTPUT = 2  # seconds for which a copy's background process may still write
-_STALLED = 5  # seconds
+_STALLED = 5  # seconds for which a reader is waited for, once this process is told to end
 _LARGEST_PIPE = 1 << 20  # One read of this many bytes empties a pipe.
 
 
@@ -95,9 +95,8 @@ class Relay:
                 return
             # Bars take turns on one line, but a whole line must not be written over a bar.
             if b"\n" in text and (other := self._with_open_bar) and other is not stream:
-                with (
-                    self._noting_failure()
-                ):  # That stream's reader may have gone, and not this one's.
+                # That stream's reader may have gone, though this one's has not.
+                with self._noting_failure():
                     _write_all(other.target, b"\n")
             _write_all(stream.target, text)
             self._with_open_bar = stream if text.endswith(b"\r") else None

@@ -16,7 +16,7 @@ _INTERRUPTS_THAT_KILL = 3  # Many programs give the second one a meaning of thei
 
 
 class Forwarder:
-    """It handles the signals from when it is made. `groups` may still grow after that."""
+    """This process's signal handlers, which making it installs. `groups` may grow afterwards."""
 
     def __init__(self, groups: list[Group]) -> None:
         self._groups = groups

@@ -24,7 +24,7 @@ _EXIT_PATIENCE = 30  # seconds
 
 
 class Child:
-    """It starts a loky process.
+    """A loky process, which making this object starts.
 
     The process's own `join` is of no use. With a timeout it waits for every descendant that has
     inherited a certain pipe, and under an ignored SIGCHLD the process seems to live for ever.

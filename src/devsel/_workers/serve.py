@@ -70,7 +70,7 @@ def serve(
             pipe.send_bytes(_perform(message, ctrl_c))
     except (EOFError, OSError):  # The parent has gone.
         pass
-    # This ends the executors that tasks have left, such as joblib's. Before Python 3.13,
+    # This ends the executors that tasks have left, such as joblib's. In an older Python,
     # multiprocessing would first close the queues through which they tell their workers to end.
     threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
     # At its exit, multiprocessing ends the daemons that a task has left, and waits for the rest.

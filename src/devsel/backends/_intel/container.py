@@ -38,11 +38,10 @@ def _variables_for_tiles(devices: Sequence[Device], env: Environment) -> Changes
         return {}
     groups = level_zero.mask_entries(devices, env)
     entries = (entry.partition(".") for group in groups for entry in ",".join(group).split(","))
-    is_flat = any(row["part"] for row in inside.values())
+    # The hierarchy is always set, since the image's driver may have another default.
+    hierarchy = "FLAT" if any(row["part"] for row in inside.values()) else "COMPOSITE"
     return {
-        HIERARCHY: "FLAT"
-        if is_flat
-        else "COMPOSITE",  # The image's driver may have another default.
+        HIERARCHY: hierarchy,
         ORDER: env.get(ORDER),
         MASK: ",".join(f"{list(inside).index(root)}{dot}{tile}" for root, dot, tile in entries),
         SELECTOR: "level_zero:" + ",".join(level_zero.selector_entries(groups)),
