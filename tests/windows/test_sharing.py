@@ -57,6 +57,18 @@ def test_a_book_gives_back_each_entry_and_stamp(directory):
     assert all(stamp.seconds_ago < 600 for stamp in stamps.values())
 
 
+def test_a_waiter_that_wants_the_same_keeps_its_very_ticket(directory):
+    """While a ticket is replaced it has no name, and a later job could pass."""
+    waiter = Queue(directory)
+    waiter.wait_for({"a"}, "first")
+    (name,) = set(directory.folder.names()) - {"marks"}
+    ticket = directory.open(name)
+    waiter.wait_for({"a"}, "first")
+    assert not ticket.try_lock(shared=True)
+    ticket.close()
+    waiter.leave()
+
+
 def test_a_waiter_that_changes_its_mind_keeps_its_place(directory):
     first, second = Queue(directory), Queue(directory)
     first.wait_for({"a"}, "first")

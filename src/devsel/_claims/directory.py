@@ -83,9 +83,12 @@ class Directory:
         return file
 
     def is_named(self, file: Descriptor, name: str) -> bool:
-        """Whether others who open `name` get this very file."""
+        """Whether others who open `name` get this very file.
+
+        In one folder the inode tells. Wine gives no device for a file that was renamed while open.
+        """
         try:
-            return os.path.samestat(os.fstat(file.number), self.folder.stat(name))
+            return os.fstat(file.number).st_ino == self.folder.stat(name).st_ino
         except OSError:
             return False
 
