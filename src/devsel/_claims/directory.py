@@ -85,7 +85,8 @@ class Directory:
     def is_named(self, file: Descriptor, name: str) -> bool:
         """Whether others who open `name` get this very file.
 
-        In one folder the inode tells. Wine gives no device for a file that was renamed while open.
+        The files of one folder share a file system, so it is enough to compare inode numbers.
+        `samestat` would also compare `st_dev`, which Wine gives as 0 once an open file is renamed.
         """
         try:
             return os.fstat(file.number).st_ino == self.folder.stat(name).st_ino
