@@ -181,14 +181,12 @@ def test_in_a_pid_namespace_a_process_is_not_in_its_own_way(on):
 
 @pytest.mark.install
 @pytest.mark.parametrize("binding", ["nvidia-ml-py==12.535.108", "pynvml==11.4.1"])
-def test_the_oldest_bindings_measure_alike(on, binding):
-    host = on("nvidia-mig")
+def test_the_oldest_bindings_find_the_links(on, binding):
+    host = on(Machine([IDLE[0], replace(IDLE[1], links=0b100), replace(IDLE[2], links=0b010)]))
     env = {"PYTHONPATH": f"{supplies.package(binding)}:{host.env['PYTHONPATH']}"}
     found = host.python("import pynvml; print(pynvml.__file__)", env=env).stdout
     assert found.startswith(str(supplies.package(binding)))
-    assert host.devsel("list", "cuda", "--json", env=env).json == (
-        host.devsel("list", "cuda", "--json").json
-    )
+    assert host.witness(env=env | {"DEVSEL": "free,count=2"}) == cards(1, 2)
 
 
 # The installed torch

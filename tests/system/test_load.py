@@ -44,11 +44,12 @@ def test_loads_gives_the_figures_of_each_device_and_starts_no_runtime(
     assert run(on(machine), code).value == [used_mib, {}]
 
 
-def test_a_missing_binding_is_an_error_and_never_an_idle_card(on):
+def test_only_a_pick_by_links_needs_nvidias_binding(on):
     host = on("nvidia")
     host.script("raise ImportError('gone')", "broken/pynvml.py")
-    env = {"PYTHONPATH": host.folder / "broken"}
-    assert "nvidia-ml-py" in host.devsel("run", "auto", "--", "true", env=env, status=1).stderr
+    env = {"PYTHONPATH": f"{host.folder / 'broken'}:{host.env['PYTHONPATH']}"}
+    assert host.witness(env=env | {"DEVSEL": "auto"}) == {"cuda": [CUDA[5]]}
+    assert "nvidia-ml-py" in host.devsel("explain", "free,count=2", env=env, status=1).stderr
 
 
 def test_auto_says_when_a_broken_driver_sends_it_to_the_cpu(on):

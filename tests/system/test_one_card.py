@@ -14,8 +14,7 @@ from support import ROOT, eventually, run
 
 GIB = 1 << 30
 
-# Every fact that devsel reads through its own binding, and the same from NVIDIA's.
-COMPARISON = """
+NVIDIAS_BINDING = """
         import pynvml as nv
 
         def maybe(call, *arguments):
@@ -23,7 +22,9 @@ COMPARISON = """
                 return call(*arguments)
             except nv.NVMLError:
                 return None
-
+"""
+# Every fact that devsel reads through its own binding, and the same from NVIDIA's.
+COMPARISON = f"""{NVIDIAS_BINDING}
         def theirs(card, handle):
             pci = maybe(nv.nvmlDeviceGetPciInfo, card)
             memory = maybe(nv.nvmlDeviceGetMemoryInfo, handle)
@@ -42,15 +43,47 @@ COMPARISON = """
             found = (maybe(nv.nvmlDeviceGetMigDeviceHandleByIndex, card, slot) for slot in slots)
             return [handle for handle in found if handle] or [card]
 
-        from devsel.backends._nvidia import nvml
+        from devsel.backends._nvidia.cards import from_nvml
 
         nv.nvmlInit()
         cards = map(nv.nvmlDeviceGetHandleByIndex, range(nv.nvmlDeviceGetCount()))
         witness.report([theirs(card, handle) for card in cards for handle in parts(card)])
         witness.report([
             [d.name, d.uuid, d.pci, d.total_memory, d.arch, d.placement.state == "lost"]
-            for card in nvml.cards({})
+            for card in from_nvml(os.environ)
             for d in card.devices
+        ])
+"""
+# The same for the figures that a pick goes by. None of them moves while no kernel runs.
+LOAD_COMPARISON = f"""{NVIDIAS_BINDING}
+        def theirs(handle):
+            memory = maybe(nv.nvmlDeviceGetMemoryInfo, handle, nv.nvmlMemory_v2)
+            memory = memory or maybe(nv.nvmlDeviceGetMemoryInfo, handle)
+            rates = maybe(nv.nvmlDeviceGetUtilizationRates, handle)
+            running = maybe(nv.nvmlDeviceGetComputeRunningProcesses, handle)
+            mode = maybe(nv.nvmlDeviceGetComputeMode, handle)
+            return [
+                memory and memory.free,
+                memory and memory.used,
+                rates and rates.gpu,
+                running and [[job.pid, job.usedGpuMemory] for job in running],
+                mode == nv.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+                mode == nv.NVML_COMPUTEMODE_PROHIBITED,
+            ]
+
+        loads = devsel.loads(os.environ["CARDS"])
+        nv.nvmlInit()
+        witness.report([theirs(nv.nvmlDeviceGetHandleByUUID(device.uuid)) for device in loads])
+        witness.report([
+            [
+                load.free_memory,
+                load.used_memory,
+                load.utilization,
+                load.processes and [[job.pid, job.memory] for job in load.processes],
+                load.exclusive,
+                load.prohibited,
+            ]
+            for load in loads.values()
         ])
 """
 
@@ -90,6 +123,55 @@ def test_they_agree_on_each_kind_of_made_up_machine(on, is_real, machine):
         pytest.skip("needs the stand-in driver")
     theirs, ours = run(on(f"nvidia-{machine}"), COMPARISON).values
     assert ours == theirs != []
+
+
+def test_devsels_load_figures_agree_with_nvidia_ml_py(host):
+    allocate(allocating(host, "devsel", "run", "cuda:0", "--"), 1)
+
+    def figures():
+        return run(host, LOAD_COMPARISON, env={"CARDS": "cuda:0"}).values
+
+    eventually(lambda: figures()[0][0][2] in (0, None))  # A real card has just been busy.
+    theirs, ours = figures()
+    assert ours == theirs != []
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        *(
+            MACHINES[name]
+            for name in ("nvidia", "nvidia-mig", "nvidia-exclusive", "nvidia-unified")
+        ),
+        replace(MACHINES["nvidia-one"], nvidia_driver={"release": 470}),
+        replace(MACHINES["nvidia"], nvidia_driver={"hides_sizes": 1}),
+    ],
+    ids=["busy", "mig", "exclusive", "unified", "old driver", "no sizes"],
+)
+def test_the_load_figures_agree_on_each_kind_of_made_up_machine(on, is_real, machine):
+    if is_real:
+        pytest.skip("needs the stand-in driver")
+    theirs, ours = run(on(machine), LOAD_COMPARISON, env={"CARDS": "cuda"}).values
+    assert ours == theirs != []
+
+
+def test_a_long_list_of_processes_is_read_whole(on, is_real):
+    if is_real:
+        pytest.skip("needs the stand-in driver")
+    crowd = """
+        import os, signal, witness
+        reader, writer = os.pipe()
+        for _ in range(70):
+            if os.fork() == 0:
+                witness.allocate(0.1)
+                os.write(writer, b".")
+                signal.pause()
+            os.read(reader, 1)
+    """
+    host = on("nvidia-one")
+    assert host.start(sys.executable, host.script(crowd, "crowd.py")).wait() == 0
+    theirs, ours = run(host, LOAD_COMPARISON, env={"CARDS": "cuda"}).values
+    assert (ours, len(ours[0][3])) == (theirs, 70)
 
 
 def test_a_claim_keeps_others_out_and_ends_with_its_killed_holder(host):

@@ -304,10 +304,11 @@ def test_gpu_is_the_vendor_that_torch_was_built_for(on, version, vendor):
 
 
 @pytest.mark.parametrize(
-    ("machine", "selector"), [("nvidia", "cuda:1"), ("amd", "rocm:1"), ("intel", "xpu:1")]
+    ("machine", "backend"), [("nvidia", "cuda"), ("amd", "rocm"), ("intel", "xpu")]
 )
-def test_selecting_by_number_imports_nothing_heavy(on, machine, selector):
-    host, code = on(machine), "import sys; print(*sys.modules)"
+@pytest.mark.parametrize("item", ["1", "free", "best", "reserve=6G"])
+def test_selecting_imports_nothing_heavy(on, machine, backend, item):
+    host, code, selector = on(machine), "import sys; print(*sys.modules)", f"{backend}:{item}"
     bare = set(host.python(code).stdout.split())
     added = set(host.python(code, env={"DEVSEL": selector}).stdout.split()) - bare
     heavy = {"typing", "dataclasses", "re", "json", "logging", "subprocess", "enum", "threading"}

@@ -50,6 +50,7 @@ static struct {
     unsigned device_count, card_count;
     unsigned release, nvml_error, cuda_error, nvml_ms, cuda_ms, cuda_crashes;
     bool is_orin;     /* UUIDs lack their prefix and find no handle, and there is no PCI bus */
+    bool hides_sizes; /* processes are listed without their memory, as on Windows */
     unsigned context; /* the MiB that a process's context takes on a device */
 } machine;
 
@@ -84,6 +85,7 @@ static void read_driver(const char *line) {
     machine.cuda_ms = number(line, "cuda_ms");
     machine.cuda_crashes = number(line, "cuda_crashes");
     machine.is_orin = number(line, "is_orin");
+    machine.hides_sizes = number(line, "hides_sizes");
     machine.context = number(line, "context");
 }
 

@@ -4,9 +4,10 @@
 
 enum {
     SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED,
-    NOT_FOUND = 6, INSUFFICIENT_SIZE, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15, RESET_REQUIRED,
-    VERSION_MISMATCH = 18,
+    NOT_FOUND = 6, INSUFFICIENT_SIZE, DRIVER_NOT_LOADED = 9, FUNCTION_NOT_FOUND = 13,
+    GPU_IS_LOST = 15, RESET_REQUIRED, VERSION_MISMATCH = 18, ARGUMENT_VERSION_MISMATCH = 25,
 };
+enum { FIRST_RELEASE_WITH_MEMORY_2 = 510 };
 
 typedef unsigned long long Bytes;
 typedef struct { Bytes total, free, used; } Memory;
@@ -214,6 +215,8 @@ API int nvmlDeviceGetMemoryInfo(Device *device, Memory *memory) {
 }
 
 API int nvmlDeviceGetMemoryInfo_v2(Device *device, Memory2 *out) {
+    if (machine.release < FIRST_RELEASE_WITH_MEMORY_2) return FUNCTION_NOT_FOUND;
+    if (out->version != (sizeof *out | 2 << 24)) return ARGUMENT_VERSION_MISMATCH;
     Memory memory = {0};
     int status = nvmlDeviceGetMemoryInfo(device, &memory);
     if (status) return status;
@@ -243,7 +246,7 @@ static int give_processes(Holders holders, unsigned *count, ProcessInfo *out) {
     *count = holders.count;
     if (room < *count) return INSUFFICIENT_SIZE;
     for (unsigned i = 0; i < holders.count; i++)
-        out[i] = (ProcessInfo){holders.at[i].pid, holders.at[i].bytes, -1, -1};
+        out[i] = (ProcessInfo){holders.at[i].pid, machine.hides_sizes ? -1 : holders.at[i].bytes, -1, -1};
     return SUCCESS;
 }
 

@@ -57,9 +57,9 @@ class Cuda(Backend):
         return load.loads(devices, env)
 
     def link_names(self, devices: Sequence[Device], env: Environment) -> list[set[str]]:
-        from devsel.backends._nvidia import load
+        from devsel.backends._nvidia import links
 
-        return load.links(devices, env)
+        return links.link_names(devices, env)
 
     def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         entries = [device.placement.entry for device in devices]

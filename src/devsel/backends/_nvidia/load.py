@@ -1,99 +1,84 @@
-"""How busy NVIDIA devices are and how they are linked, from nvidia-ml-py."""
+"""How busy NVIDIA devices are."""
 
 from __future__ import annotations
 
 import os
+import struct
 
 from devsel._device import Load, Process
-from devsel._errors import DevselError
 from devsel._host import processes
-from devsel.backends._nvidia.nvml import in_time
-
-try:
-    import pynvml
-except Exception as error:  # Going on without it would make every card look idle.
-    raise DevselError(
-        f"nvidia-ml-py, which tells how busy NVIDIA cards are, failed to import: {error!r}. "
-        "Run `pip install --force-reinstall nvidia-ml-py`."
-    ) from error
+from devsel.backends import _c
+from devsel.backends._nvidia import nvml
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
-    from typing import Any
+    from typing import TypeAlias, TypeVar
 
     from devsel._device import Device
     from devsel._host import Environment
 
-_MOST_LINKS = 36
+    T = TypeVar("T")
+    Running: TypeAlias = dict[int, int | None]  # The bytes that each process holds, if known.
+
+_MEMORY = struct.Struct("QQQ")  # nvmlMemory_t: total, free, used
+_MEMORY_2 = struct.Struct("IQQQQ")  # nvmlMemory_v2_t: version, total, reserved, free, used
+_PROCESS = struct.Struct("IQ8x")  # nvmlProcessInfo_v2_t: pid, memory, and its MIG instance
+_UNKNOWN_SIZE = 2**64 - 1
+_PROHIBITED, _EXCLUSIVE = 2, 3  # compute modes
+
 _MPS_SERVER = "nvidia-cuda-mps-server"
 _LARGEST_DESKTOP_PROGRAM = 1 << 30  # Remote desktops have been seen with 600 MiB.
-_UNUSABLE = (15, 16)  # The errors for a card that is lost, or that needs a reset.
-_started: set[int] = set()  # By process id: a forked child must start NVML again.
 
 
 def loads(devices: Sequence[Device], env: Environment) -> list[Load]:
     def measure() -> list[Load]:
         try:
-            handles = _handles(devices)
-        except pynvml.NVMLError_LibraryNotFound:
-            return [Load() for _ in devices]
-        except pynvml.NVMLError:  # The driver has failed since it listed them.
-            handles = {}
-        return [_load(device, handles.get(device.uuid)) for device in devices]
+            if not nvml.start():
+                return [Load() for _ in devices]
+            found = _handles(devices)
+        except nvml.CallError:  # The driver has failed since it listed them.
+            found = {}
+        return [_load(device, found.get(device.uuid)) for device in devices]
 
-    return in_time(measure, env)
-
-
-def links(devices: Sequence[Device], env: Environment) -> list[set[str]]:
-    def trace() -> list[set[str]]:
-        try:
-            handles = _handles(devices)
-            return [_links(device, handles.get(device.uuid)) for device in devices]
-        except pynvml.NVMLError:  # Links only break ties.
-            return [set() for _ in devices]
-
-    return in_time(trace, env)
+    return nvml.in_time(measure, env)
 
 
-def _handles(devices: Sequence[Device]) -> dict[str | None, Any]:
+def _handles(devices: Sequence[Device]) -> dict[str | None, object]:
     """The handles by UUID. NVML's own lookup fails on a Jetson, and if any other card is lost."""
     cards_in_parts = {device.placement.card for device in devices if device.placement.part}
-    found: dict[str | None, Any] = {}
+    found: dict[str | None, object] = {}
 
-    def add(get_handle: Callable[..., Any], *arguments: object) -> str | None:
+    def add(function: str, *arguments: object) -> str | None:
         try:
-            handle = get_handle(*arguments)
-            uuid = os.fsdecode(pynvml.nvmlDeviceGetUUID(handle))  # Old bindings give bytes.
-        except pynvml.NVMLError:  # The card is lost, or the slot is empty.
+            handle = nvml.handle(function, *arguments)
+            uuid = nvml.text("nvmlDeviceGetUUID", handle)
+        except nvml.CallError:  # The card is lost, or the slot is empty.
             return None
         found[uuid] = handle
         return uuid
 
-    if os.getpid() not in _started:
-        pynvml.nvmlInit()
-        _started.add(os.getpid())
-    for index in range(pynvml.nvmlDeviceGetCount()):
-        if (uuid := add(pynvml.nvmlDeviceGetHandleByIndex, index)) in cards_in_parts:
-            for slot in range(_figure(pynvml.nvmlDeviceGetMaxMigDeviceCount, found[uuid]) or 0):
-                add(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, found[uuid], slot)
+    for index in range(nvml.number("nvmlDeviceGetCount_v2")):
+        if (uuid := add("nvmlDeviceGetHandleByIndex_v2", index)) in cards_in_parts:
+            slots = _if_given(nvml.number, "nvmlDeviceGetMaxMigDeviceCount", found[uuid])
+            for slot in range(slots or 0):
+                add("nvmlDeviceGetMigDeviceHandleByIndex", found[uuid], slot)
     return found
 
 
-def _load(device: Device, handle: Any) -> Load:
+def _load(device: Device, handle: object) -> Load:
     try:
         return Load(prohibited=True) if handle is None else _measure(device, handle)
-    except pynvml.NVMLError:  # It has failed since it was listed.
+    except nvml.CallError:  # It has failed since it was listed.
         return Load(prohibited=True)
 
 
-def _measure(device: Device, handle: Any) -> Load:
-    memory = _memory(handle)
-    rates = _figure(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    mode = _figure(pynvml.nvmlDeviceGetComputeMode, handle)
-    is_exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+def _measure(device: Device, handle: object) -> Load:
+    memory = _if_given(_memory_without_the_drivers, handle) or _if_given(_memory, handle)
+    free, used = memory or (None, None)
+    mode = _if_given(nvml.number, "nvmlDeviceGetComputeMode", handle)
+    is_exclusive = mode == _EXCLUSIVE
     running = _running(handle, "Compute")
-    used = memory.used if memory else None
     if running is not None and _keeps_pages(device, handle):
         used = sum(held or 0 for held in running.values())
     if running and (servers := set(filter(_is_mps_server, running))):
@@ -103,77 +88,94 @@ def _measure(device: Device, handle: Any) -> Load:
     if running and not is_exclusive:  # There, even a desktop's program keeps a job out.
         running = _without(_desktop_programs(handle, running), running)
     return Load(
-        free_memory=memory.free if memory else None,
+        free_memory=free,
         used_memory=used,
-        utilization=rates.gpu if rates else None,
+        utilization=_if_given(_utilization, handle),
         processes=None if running is None else [Process(p, memory=m) for p, m in running.items()],
         exclusive=is_exclusive,
-        prohibited=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED,
+        prohibited=mode == _PROHIBITED,
     )
 
 
-def _memory(handle: Any) -> Any:
-    """Version 1 counts as used what the driver keeps, which is an eighth of a small card."""
-    version = getattr(pynvml, "nvmlMemory_v2", None)
-    newer = _figure(pynvml.nvmlDeviceGetMemoryInfo, handle, version) if version else None
-    return newer or _figure(pynvml.nvmlDeviceGetMemoryInfo, handle)
-
-
-def _keeps_pages(device: Device, handle: Any) -> bool:
+def _keeps_pages(device: Device, handle: object) -> bool:
     """Whether its memory is a NUMA node, whose pages stay counted after their process has ended.
 
     In a container the list of processes may lack other jobs, so only the pages tell of those.
     """
-    numa_node = getattr(pynvml, "nvmlDeviceGetNumaNodeId", None)  # The first GH200 drivers lack it.
-    is_node = "GH200" in (device.name or "") or (
-        numa_node and _figure(numa_node, handle) is not None
-    )
-    return bool(is_node) and processes.is_in_first_namespace()
-
-
-def _running(handle: Any, kind: str) -> dict[int, int | None] | None:
-    """The bytes that each process of one of NVML's lists holds."""
-    for version in ("_v3", "_v2", ""):  # Older drivers and bindings lack the newer forms.
-        call = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses{version}", None)
-        if call and (found := _figure(call, handle)) is not None:
-            return {process.pid: process.usedGpuMemory for process in found}
-    return None
+    node = _if_given(nvml.number, "nvmlDeviceGetNumaNodeId", handle)
+    is_node = node is not None or "GH200" in (device.name or "")  # Its first drivers name no node.
+    return is_node and processes.is_in_first_namespace()
 
 
 def _is_mps_server(pid: int) -> bool:
-    name = os.fsdecode(_figure(pynvml.nvmlSystemGetProcessName, pid) or "")
-    return os.path.basename(name.partition(" ")[0]) == _MPS_SERVER
+    command = _if_given(_command, pid) or ""
+    return os.path.basename(command.partition(" ")[0]) == _MPS_SERVER
 
 
-def _desktop_programs(handle: Any, computing: dict[int, int | None]) -> set[int]:
+def _desktop_programs(handle: object, computing: Running) -> set[int]:
     """Small programs that draw as well. Windows gives no sizes, and lists many such."""
     drawing = _running(handle, "Graphics") or {}
     return {p for p in computing if p in drawing and (computing[p] or 0) < _LARGEST_DESKTOP_PROGRAM}
 
 
-def _without(pids: set[int], running: dict[int, int | None]) -> dict[int, int | None]:
+def _without(pids: set[int], running: Running) -> Running:
     return {pid: held for pid, held in running.items() if pid not in pids}
 
 
-def _figure(call: Callable[..., Any], *arguments: object) -> Any:
-    """The result, or None if the driver gives none, as under MIG, WSL or unified memory."""
+# Reading NVML's structures
+
+
+def _if_given(read: Callable[..., T], *arguments: object) -> T | None:
+    """The figure, or None if the driver gives none, as under MIG, WSL or unified memory."""
     try:
-        return call(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in _UNUSABLE:
+        return read(*arguments)
+    except nvml.CallError as error:
+        if error.code in (nvml.GPU_IS_LOST, nvml.RESET_REQUIRED):
             raise
         return None
 
 
-def _links(device: Device, handle: Any) -> set[str]:
-    names = set()
-    for link in range(_MOST_LINKS) if handle is not None else ():
-        if not _figure(pynvml.nvmlDeviceGetNvLinkState, handle, link):
-            continue
-        kind = _figure(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
-        if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
-            names.add("NVSwitch")
-        elif far := _figure(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
-            ends = [str(device.pci), f"{far.domain:04x}:{far.bus:02x}:{far.device:02x}.0"]
-            names.add("-".join(sorted(ends)))
-    return names
+def _memory(handle: object) -> tuple[int, int]:
+    """The bytes that are free, and those in use."""
+    nvml.call("nvmlDeviceGetMemoryInfo", handle, words := nvml.Words())
+    _total, free, used = _MEMORY.unpack_from(words)
+    return free, used
+
+
+def _memory_without_the_drivers(handle: object) -> tuple[int, int]:
+    """`_memory` counts as in use what the driver keeps, which is an eighth of a small card."""
+    version = 2 << 24 | _MEMORY_2.size
+    nvml.call("nvmlDeviceGetMemoryInfo_v2", handle, words := nvml.Words(version))
+    _version, _total, _reserved, free, used = _MEMORY_2.unpack_from(words)
+    return free, used
+
+
+def _utilization(handle: object) -> int:
+    nvml.call("nvmlDeviceGetUtilizationRates", handle, words := nvml.Words())
+    return int(words[0])
+
+
+def _command(pid: int) -> str:
+    command = (_c.Char * 1024)()
+    nvml.call("nvmlSystemGetProcessName", pid, command, len(command))
+    return os.fsdecode(command.value)
+
+
+def _running(handle: object, kind: str) -> Running | None:
+    """One of NVML's lists of processes. Older drivers lack the newer function."""
+    functions = (f"nvmlDeviceGet{kind}RunningProcesses_v{version}" for version in (3, 2))
+    answers = (_if_given(_list_of_processes, function, handle) for function in functions)
+    return next((answer for answer in answers if answer is not None), None)
+
+
+def _list_of_processes(function: str, handle: object, room: int = 64) -> Running:
+    # Drivers 535.43 to 535.86 write larger entries, which must not run past the buffer's end.
+    count, entries = _c.Unsigned(room), (_c.Char * (2 * room * _PROCESS.size))()
+    try:
+        nvml.call(function, handle, _c.byref(count), entries)
+    except nvml.CallError as error:
+        if error.code != nvml.INSUFFICIENT_SIZE or count.value <= room:
+            raise
+        return _list_of_processes(function, handle, 2 * count.value)  # More may come meanwhile.
+    listed = _PROCESS.iter_unpack(entries.raw[: count.value * _PROCESS.size])
+    return {pid: None if held == _UNKNOWN_SIZE else held for pid, held in listed}

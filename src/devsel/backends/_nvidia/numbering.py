@@ -8,14 +8,8 @@ from devsel._device import Device, Placement, relisted, shown
 from devsel._errors import NoDeviceError
 from devsel._host import with_changes
 from devsel._text import is_number
-from devsel.backends._nvidia import (
-    MASK,
-    ORDER,
-    SEVERAL_INSTANCES,
-    nvml,
-    uuid_in_a_mask,
-    uuid_in_libcuda,
-)
+from devsel.backends._nvidia import MASK, ORDER, SEVERAL_INSTANCES, uuid_in_a_mask, uuid_in_libcuda
+from devsel.backends._nvidia.cards import Card, driver_release, from_nvml
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +17,6 @@ if TYPE_CHECKING:
 
     from devsel._device import State
     from devsel._host import Environment
-    from devsel.backends._nvidia.nvml import Card
 
 
 def devices(env: Environment) -> list[Device]:
@@ -32,10 +25,10 @@ def devices(env: Environment) -> list[Device]:
 
 def cards(env: Environment) -> list[Card]:
     """Every card, whatever the variables say. Where there is no NVML, libcuda is asked."""
-    if (found := nvml.cards(env)) is not None:
+    if (found := from_nvml(env)) is not None:
         return found
     rows = ask_libcuda(with_changes(env, {MASK: None, ORDER: "PCI_BUS_ID"}))
-    return [nvml.Card(_from_libcuda(index, row)) for index, row in enumerate(rows)]
+    return [Card(_from_libcuda(index, row)) for index, row in enumerate(rows)]
 
 
 def in_default_order(env: Environment) -> list[Device]:
@@ -89,7 +82,7 @@ def _without_mask(machine: list[Card], env: Environment) -> list[Device]:
     by_number = _pci_order_is_nvmls(machine, env)
     instances = shown(instance for card in machine for instance in card.instances or ())
     # An old driver shows a process the first MIG instance, and no other device at all.
-    one_only = bool(instances) and nvml.driver_release() < SEVERAL_INSTANCES
+    one_only = bool(instances) and driver_release() < SEVERAL_INSTANCES
     found, groups_seen = [], set()
     for card in machine:
         if card.instances == []:
