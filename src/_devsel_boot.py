@@ -5,13 +5,19 @@ PYTEST_DONT_REWRITE, since this runs before pytest could.
 
 from __future__ import annotations
 
+import marshal
 import os
 import sys
+from _frozen_importlib import ModuleSpec  # As from `importlib.machinery`, but loaded already.
+from _frozen_importlib_external import MAGIC_NUMBER, SourceFileLoader
 
 import _devsel_guard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from types import CodeType
+
     from _devsel_guard import Orders, Variables, Verdict
 
 # These use no device, and have to work under a bad DEVSEL and with a broken devsel, to mend those.
@@ -63,6 +69,7 @@ def _select() -> None:
     # Importing makes many objects and no garbage, so they go straight to the oldest generation.
     was_collecting = gc.isenabled()
     gc.disable()
+    sys.meta_path.insert(0, _OwnModule)
     try:
         _import_devsel()
         from devsel._process import from_hook
@@ -71,6 +78,7 @@ def _select() -> None:
     except BaseException as error:
         # `site` would print an exception and then run the script anyway, on any device.
         os._exit(_report(error))
+    sys.meta_path.remove(_OwnModule)
     if was_collecting:
         gc.freeze()
         gc.unfreeze()
@@ -139,3 +147,46 @@ def _report(error: BaseException) -> int:
     except OSError:
         pass
     return status or 1
+
+
+class _OwnModule(SourceFileLoader):
+    """A short way to devsel's own modules, for as long as the hook selects.
+
+    A selection imports dozens of small ones, and Python's search for each costs more than running
+    it. This knows where they lie, and leaves to Python whatever is not as an installer puts it.
+    """
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        if not (path and name.startswith("devsel.")):
+            return None
+        place = path[0] + os.sep + name.rpartition(".")[2]
+        for source, package in ((f"{place}.py", None), (f"{place}{os.sep}__init__.py", [place])):
+            if os.access(source, os.F_OK):
+                spec = ModuleSpec(name, cls(name, source), origin=source)
+                spec.submodule_search_locations = package
+                spec.has_location, spec.cached = True, _cache_of(source)
+                return spec
+        return None
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        """The cached bytecode, if it was made from this very file. PEP 552 describes its header."""
+        try:
+            source = os.stat(self.path)
+            with open(_cache_of(self.path), "rb", buffering=0) as cache:
+                bytecode = cache.readall()
+        except OSError:
+            return super().get_code(fullname)
+        stamp = (int(source.st_mtime) % 2**32 | source.st_size << 32).to_bytes(8, "little")
+        if bytecode.startswith(header := MAGIC_NUMBER + bytes(4) + stamp):
+            code: CodeType = marshal.loads(bytecode[len(header) :])
+            if code.co_filename == self.path:
+                return code
+        return super().get_code(fullname)
+
+
+def _cache_of(source: str) -> str:
+    folder, _, file = source.removesuffix(".py").rpartition(os.sep)
+    return f"{folder}{os.sep}__pycache__{os.sep}{file}.{sys.implementation.cache_tag}.pyc"

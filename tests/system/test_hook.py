@@ -1,5 +1,6 @@
 """DEVSEL on a script that never imports devsel."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -73,3 +74,37 @@ def test_where_the_hook_cannot_run_the_import_applies_devsel(on):
     assert host.run(sys.executable, "-S", script, env={"DEVSEL": "3"}).value == {"cuda": [CUDA[3]]}
     failed = host.run(sys.executable, "-S", script, env={"DEVSEL": "8"}, status=1)
     assert (failed.stdout, "devsel.NoDeviceError" in failed.stderr) == ("", True)
+
+
+WHERE_FROM = """
+    import inspect, sys, witness
+    from devsel import _text
+    from devsel._resolver import request
+
+    witness.report([
+        getattr(_text, "EDITED", False),
+        request.Request.__init__.__code__.co_filename,
+        inspect.getsource(request.request_key).startswith("def request_key"),
+        [finder for finder in map(repr, sys.meta_path) if "devsel" in finder],
+    ])
+"""
+
+
+@pytest.mark.parametrize("cache", ["current", "missing", "stale", "moved", "by hash"])
+def test_the_hook_runs_the_source_as_it_is_whatever_was_cached(on, cache):
+    host = on("none")
+    copy = host.folder / "first"
+    shutil.copytree(
+        Path(SOURCE, "devsel"), copy / "devsel", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    if cache != "missing":
+        mode = "checked-hash" if cache == "by hash" else "timestamp"
+        host.run(sys.executable, "-m", "compileall", "--invalidation-mode", mode, copy)
+    if is_edited := cache in ("stale", "by hash"):
+        with open(copy / "devsel/_text.py", "a") as source:
+            source.write("EDITED = True\n")
+    if cache == "moved":
+        copy = copy.rename(host.folder / "second")
+    env = {"DEVSEL": "cpu", "PYTHONPATH": f"{copy}:{host.env['PYTHONPATH']}"}
+    file = str(copy / "devsel/_resolver/request.py")
+    assert host.python(WHERE_FROM, env=env).value == [is_edited, file, True, []]
