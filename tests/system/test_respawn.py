@@ -281,3 +281,15 @@ def test_a_notebook_kernel_lives_on(on):
     assert late[0] == "TooLateError"
     assert "Restart the kernel" in late[1]
     assert after == [None, None, "((7, ['card3']), (7, ['card2']))"]
+
+
+def test_a_late_intel_selection_asks_the_driver_once_in_both_lives_together(on):
+    code = """
+        import sys, devsel, witness
+
+        sys.addaudithook(lambda event, _: event == "os.posix_spawn" and witness.report("probe"))
+        witness.report([len(witness.xpu())])
+        devsel.use("xpu:3")
+        witness.report([str(devsel.current()), *witness.xpu()])
+    """
+    assert on("intel").python(code).values == [[6], "probe", [1], ["xpu:3", "card3"]]

@@ -17,6 +17,7 @@ from devsel import _host
 from devsel._errors import TooLateError
 from devsel._host import notes
 from devsel._host.notes import DamagedError, checked, checked_changes, optional
+from devsel._plan import last_plan
 from devsel._process import beginning, hazards, report
 from devsel._process.state import State, commit, snapshot
 from devsel._text import flush_output, say
@@ -50,7 +51,9 @@ def resume() -> None:
         resumed = notes.unpack(env[notes.RESPAWN], _decode)
     except DamagedError:
         resumed = None
-    commit(resumed or state, {notes.RESPAWN: None})
+    if resumed:  # This process has made the recorded plan itself, so no driver need confirm it.
+        state = resumed.updated(plan=last_plan(env))
+    commit(state, {notes.RESPAWN: None})
 
 
 def _first_hazard(state: State, settings: Settings) -> Hazard | None:

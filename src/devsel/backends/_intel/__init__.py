@@ -7,7 +7,6 @@ import sys
 from devsel import _host
 from devsel._errors import NoDeviceError
 from devsel._host import with_changes
-from devsel._text import listed
 from devsel.backends import Backend
 
 TYPE_CHECKING = False
@@ -131,32 +130,11 @@ class Xpu(Backend):
     def misreadings(self, env: Environment) -> list[tuple[str, str]]:
         if not self.masks_in(env) or env.get(MASK) == "-1":
             return []
-        from devsel.backends._intel import level_zero, sycl_filter
+        from devsel.backends._intel import checks
 
-        roots = level_zero.roots(env)
-        findings = sycl_filter.misreadings(roots, env)
-        if env.get(MASK) == "":
-            findings.append((f"{MASK} is empty, which shows every device", "Write -1 to hide all."))
-        elif env.get(MASK, "default") != "default":
-            findings += level_zero.misreadings(roots, env)
-        return findings
+        return checks.misreadings(env)
 
     def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:
-        from devsel.backends import _ask
-        from devsel.backends._intel import level_zero
+        from devsel.backends._intel import checks
 
-        selected = with_changes(env, self.select([device], env, "runtime"))
-        in_sycl = _ask.in_child("_intel.probe_dpctl.level_zero", "the SYCL runtime", selected)
-        proofs, evidence = [], []
-        if not level_zero.has_several_drivers(level_zero.roots(with_changes(env, {MASK: None}))):
-            rows = level_zero.roots(with_changes(env, self.select([device], env, "driver")))
-            place = device.placement.card, device.placement.part
-            proofs.append([(row["card"], row["part"]) for row in rows] == [place])
-            evidence.append(f"Level Zero shows {listed(row['card'] for row in rows) or 'nothing'}")
-        if in_sycl is None:
-            evidence.append("install dpctl to ask SYCL")
-        else:
-            names = [row["name"] for row in in_sycl]
-            proofs.append(names == [device.name])
-            evidence.append(f"SYCL shows {listed(names) or 'nothing'}")
-        return all(proofs) if proofs else None, "; ".join(evidence)
+        return checks.prove_selection(self, device, env)

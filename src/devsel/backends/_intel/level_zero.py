@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from devsel._device import Device, Load, Placement, Process
 from devsel._errors import NoDeviceError
 from devsel._host import with_changes
@@ -33,10 +35,26 @@ _ARCHITECTURES = {
     30: {0: "ptl-h", 1: "ptl-u", 3: "wcl", 4: "nvl-s", 5: "nvl-u"},
     35: {10: "nvl-p", 11: "cri"},
 }
+_KEPT_FOR = 2  # seconds
+# For each environment, the driver's answer and the time until which that is kept.
+_recent: dict[frozenset[tuple[str, str]], tuple[float, list[Row]]] = {}
 
 
 def roots(env: Environment) -> list[Row]:
-    """The driver's root devices. The driver itself reads ZE_AFFINITY_MASK and the hierarchy."""
+    """The driver's root devices. The driver itself reads ZE_AFFINITY_MASK and the hierarchy.
+
+    One selection asks several times, and each answer takes a process. So an answer is kept briefly.
+    """
+    global _recent
+    key, now = frozenset(env.items()), time.monotonic()
+    if (answer := _recent.get(key)) is None or answer[0] < now:
+        rows = _ask_for_roots(env)
+        answer = time.monotonic() + _KEPT_FOR, rows
+        _recent = {k: kept for k, kept in _recent.items() if kept[0] >= now} | {key: answer}
+    return answer[1]
+
+
+def _ask_for_roots(env: Environment) -> list[Row]:
     rows = _ask.in_child("_intel.probe_level_zero.devices", _DRIVER, env)
     if rows is None:
         unfiltered = with_changes(env, {SELECTOR: "level_zero:*", ALLOWLIST: None})
@@ -136,16 +154,6 @@ def selector_entries(groups: list[list[str]]) -> list[str]:
 def has_several_drivers(rows: list[Row]) -> bool:
     """As when the legacy driver serves an old integrated GPU, and the current one a new card."""
     return len({row.get("driver") for row in rows}) > 1
-
-
-def misreadings(left: list[Row], env: Environment) -> list[tuple[str, str]]:
-    """A finding if the driver passed over entries of the mask. `left` is what that leaves."""
-    from devsel.backends import _masks
-
-    machine, entries = roots(with_changes(env, {MASK: None})), env[MASK].replace(" ", "").split(",")
-    whole = {row["card"] for number, row in enumerate(machine) if str(number) in entries}
-    read = sum(1 if row["card"] in whole else len(row["tiles"]) or 1 for row in left)
-    return _masks.misreading(MASK, env, read, len(machine))
 
 
 def _tile_number(row: Row) -> str:
