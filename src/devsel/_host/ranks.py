@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from devsel._host import slurm
 from devsel._text import counted, is_number, listed
 
 TYPE_CHECKING = False
@@ -109,20 +108,10 @@ def _slurm_rank(env: Environment) -> Rank | None:
     index, layout = _number(env, "SLURM_LOCALID"), env.get("SLURM_STEP_TASKS_PER_NODE")
     if index is None or not layout:  # A batch script has SLURM_LOCALID too, but is no step.
         return None
-    size = _tasks_on_node(layout, _number(env, "SLURM_NODEID") or 0)
+    from devsel._host import slurm
+
+    size = slurm.tasks_on_node(layout, _number(env, "SLURM_NODEID") or 0)
     return Rank("SLURM_LOCALID", index, size, has_own_devices=slurm.gives_each_task_its_own(env))
-
-
-def _tasks_on_node(layout: str, node: int) -> int | None:
-    """`2(x3),1` is two tasks on each of three nodes, then one on the next."""
-    for run in layout.split(","):
-        tasks, _, nodes = run.removesuffix(")").partition("(x")
-        if not is_number(tasks) or not is_number(nodes or "1"):
-            return None
-        node -= int(nodes or "1")
-        if node < 0:
-            return int(tasks)
-    return None
 
 
 def _number(env: Environment, name: str) -> int | None:

@@ -49,6 +49,18 @@ def gives_each_task_its_own(env: Environment) -> bool:
     return is_per_task or any(kind in binding for kind in _PER_TASK)
 
 
+def tasks_on_node(layout: str, node: int) -> int | None:
+    """`2(x3),1` is two tasks on each of three nodes, then one on the next."""
+    for run in layout.split(","):
+        tasks, _, nodes = run.removesuffix(")").partition("(x")
+        if not is_number(tasks) or not is_number(nodes or "1"):
+            return None
+        node -= int(nodes or "1")
+        if node < 0:
+            return int(tasks)
+    return None
+
+
 def _numbers(env: Environment, name: str) -> list[int]:
     entries = env.get(name, "").split(",")
     return [int(entry) for entry in entries] if all(map(is_number, entries)) else []

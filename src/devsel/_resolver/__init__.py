@@ -21,7 +21,6 @@ from __future__ import annotations
 
 from devsel._device import by_backend
 from devsel._errors import NoDeviceError
-from devsel._host import slurm
 from devsel._plan import has_damaged_record
 from devsel._resolver.variables import plan_for_one_process, plans_for_workers
 from devsel._selector.match import refuse_overlap, take_in_order
@@ -334,7 +333,7 @@ def _surprises(verdict: Verdict, rank: Rank | None, context: Context) -> Iterato
 
 def _doubts_about_the_allocation(devices: list[Device], context: Context) -> Iterator[str]:
     yield from context.inventory.mask_warnings()
-    if slurm.job_id(context.numbering_env):
+    if "SLURM_JOB_ID" in context.numbering_env:
         from devsel._resolver.grant import doubts
 
         findings = doubts(by_backend(devices), context.inventory)

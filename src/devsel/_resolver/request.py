@@ -6,7 +6,7 @@ import sys
 
 from devsel._device import Device, by_backend, identity
 from devsel._errors import SelectorError
-from devsel._host import notes, slurm, with_changes
+from devsel._host import notes, with_changes
 from devsel._host.ranks import local_rank
 from devsel._plan import Plan, recorded_plan
 from devsel._resolver.inventory import Inventory
@@ -138,7 +138,7 @@ class Context:
 
 
 def _inside_the_grant(env: Environment) -> Environment:
-    if not slurm.gpu_numbers(env):
+    if "SLURM_JOB_ID" not in env:
         return env
     from devsel._resolver.grant import missing_masks
 

@@ -8,7 +8,6 @@ import sys
 from devsel import _host
 from devsel._device import Device, Load, Placement, relisted
 from devsel._host import with_changes
-from devsel._text import listed, quoted
 from devsel.backends import Backend
 
 TYPE_CHECKING = False
@@ -49,7 +48,7 @@ class Rocm(Backend):
         return bool(bundled_copies() or installed_copies(env)) or _host.has_library(env, *LIBRARIES)
 
     def devices(self, env: Environment) -> list[Device]:
-        return _visible(with_changes(env, {ALIAS: None}) if _is_doubled(env) else env)
+        return visible(with_changes(env, {ALIAS: None}) if is_doubled(env) else env)
 
     def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         # The alias is removed, and not set alike: Ray would rewrite only one of the two, and then
@@ -95,14 +94,14 @@ class Rocm(Backend):
         return container.arguments(own, engine, is_only_vendor=own == list(chosen)) if own else []
 
     def would_show(self, env: Environment) -> list[Device]:
-        return _visible(env)  # Unlike `devices`, HIP itself applies a doubled mask twice.
+        return visible(env)  # Unlike `devices`, HIP itself applies a doubled mask twice.
 
     def now_showing(self, env: Environment) -> list[Device] | None:
         if (hip := _loaded_hip()) is None:
             return None
         from devsel.backends._amd import probe_hip
 
-        known = {device.pci: device for device in _cards(env)}
+        known = {device.pci: device for device in cards(env)}
         rows = enumerate(probe_hip.describe(hip))
         return [known.get(row["pci"]) or _from_hip(number, row) for number, row in rows]
 
@@ -112,38 +111,19 @@ class Rocm(Backend):
     def misreadings(self, env: Environment) -> list[tuple[str, str]]:
         if not self.masks_in(env):
             return []
-        from devsel.backends import _masks
-        from devsel.backends._amd.filters import through_rocr
+        from devsel.backends._amd import checks
 
-        cards = _cards(env)
-        lower = through_rocr(cards, env.get(ROCR))
-        findings = _masks.misreading(ROCR, env, len(lower), len(cards))
-        if _is_doubled(env):
-            return findings
-        upper = HIP if HIP in env else ALIAS
-        reader = "" if upper == HIP else f"HIP reads {ALIAS} too, unless {HIP} is set: "
-        misread = _masks.misreading(upper, env, len(_visible(env)), len(lower))
-        return findings + [(reader + finding, fix) for finding, fix in misread]
+        return checks.misreadings(env)
 
     def cautions(self, env: Environment) -> list[tuple[str, str]]:
-        meant, visible = self.devices(env), _visible(env)
-        if visible == meant:
-            return []
-        effect = f"shows {len(visible)} of" if len(visible) < len(meant) else "changes the order of"
-        return [
-            (
-                f"{ROCR} and {ALIAS} are both {quoted(env[ROCR])}, so HIP filters twice and "
-                f"{effect} those {len(meant)} devices",
-                f"Unset {ALIAS}, or select with devsel, which reads them as one list.",
-            )
-        ]
+        from devsel.backends._amd import checks
+
+        return checks.cautions(self, env)
 
     def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:
-        rows = _ask_hip(with_changes(env, self.select([device], env, "runtime")))
-        if rows is None:
-            return None, "no HIP runtime was found; set ROCM_PATH to where it is"
-        seen = [row["pci"] for row in rows]
-        return seen == [device.pci], f"HIP shows {listed(seen) or 'nothing'}"
+        from devsel.backends._amd import checks
+
+        return checks.prove_selection(self, device, env)
 
 
 def is_integrated(arch: str | None) -> bool | None:
@@ -160,24 +140,24 @@ def _from_hip(index: int, row: dict[str, Any]) -> Device:
     return Device("rocm", index, integrated=is_integrated(row["arch"]), **row)
 
 
-def _is_doubled(env: Environment) -> bool:
+def is_doubled(env: Environment) -> bool:
     """Whether Slurm has written one list into two variables, by which it means one allocation."""
     return HIP not in env and ROCR in env and env[ROCR] == env.get(ALIAS)
 
 
-def _cards(env: Environment) -> list[Device]:
+def cards(env: Environment) -> list[Device]:
     """Every GPU, whatever the variables say."""
     if not _has_kfd():
-        rows = _ask_hip(with_changes(env, dict.fromkeys(Rocm.variables))) or []
+        rows = ask_hip(with_changes(env, dict.fromkeys(Rocm.variables))) or []
         return [_from_hip(index, row) for index, row in enumerate(rows)]
     from devsel.backends._amd import kfd
 
     return kfd.devices()
 
 
-def _visible(env: Environment) -> list[Device]:
+def visible(env: Environment) -> list[Device]:
     """What HIP shows. A device's entry is its number for ROCr, a slash, and its number for HIP."""
-    lower = _cards(env)
+    lower = cards(env)
     upper = list(range(len(lower)))
     if any(name in env for name in Rocm.variables):
         from devsel.backends._amd.filters import through_hip, through_rocr
@@ -205,7 +185,7 @@ def _loaded_hip() -> Any:
     return next(filter(None, map(_c.loaded, paths)), None)
 
 
-def _ask_hip(env: Environment) -> Any:
+def ask_hip(env: Environment) -> Any:
     from devsel.backends import _ask
 
     return _ask.in_child("_amd.probe_hip.devices", "AMD's runtime (HIP)", env)

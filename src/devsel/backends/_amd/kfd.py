@@ -56,8 +56,9 @@ def _is_gpu(node: Node) -> bool:
 
 
 def _properties(folder: str) -> dict[str, int]:
-    pairs = (line.partition(" ") for line in _host.read(f"{folder}/properties").splitlines())
-    return {name: int(value) for name, _, value in pairs if value.isdigit()}
+    """Each line is a name and a number."""
+    words = _host.read(f"{folder}/properties").split()
+    return dict(zip(words[::2], map(int, words[1::2]), strict=False))
 
 
 def _opens(path: str) -> bool:

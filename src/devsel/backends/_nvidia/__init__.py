@@ -8,7 +8,7 @@ import sys
 from devsel import _host
 from devsel._errors import NoDeviceError
 from devsel._host import with_changes
-from devsel._text import counted, listed, quoted
+from devsel._text import listed
 from devsel.backends import Backend
 
 TYPE_CHECKING = False
@@ -120,37 +120,19 @@ class Cuda(Backend):
     def misreadings(self, env: Environment) -> list[tuple[str, str]]:
         if env.get(MASK) in _HIDING or (MASK not in env and CONTAINER_MASK not in env):
             return []
-        from devsel.backends import _masks
+        from devsel.backends._nvidia import checks
 
-        inside, everything = self.devices(env), self.devices(with_changes(env, {MASK: None}))
-        findings = _masks.misreading(MASK, env, len(inside), len(everything))
-        granted = _masks.named_in(env.get(CONTAINER_MASK, ""))
-        if 0 < len(granted) < len(cards := {device.placement.card for device in inside}):
-            findings.append(
-                (
-                    f"{CONTAINER_MASK}={quoted(env[CONTAINER_MASK])} grants this container "
-                    f"{counted(len(granted), 'card')}, but it sees {len(cards)}",
-                    f"Start it without --privileged, or set {MASK} to those cards too.",
-                )
-            )
-        return findings
+        return checks.misreadings(self, env)
 
     def cautions(self, env: Environment) -> list[tuple[str, str]]:
-        inside = self.devices(env)
-        if MASK not in env or inside == self.devices(with_changes(env, {ORDER: "PCI_BUS_ID"})):
-            return []
-        everything = self.devices(with_changes(env, {MASK: None}))
-        numbers = listed(device.index for d in inside for device in everything if device == d)
-        finding = f"{MASK}={quoted(env[MASK])} counts from the fastest card, and "
-        finding += f"means nvidia-smi's {numbers}"
-        return [(finding, f"Set {ORDER}=PCI_BUS_ID, or unset the mask and use DEVSEL.")]
+        from devsel.backends._nvidia import checks
+
+        return checks.cautions(self, env)
 
     def prove_selection(self, device: Device, env: Environment) -> tuple[bool | None, str]:
-        from devsel.backends._nvidia import numbering
+        from devsel.backends._nvidia import checks
 
-        rows = numbering.ask_libcuda(with_changes(env, self.select([device], env, "runtime")))
-        seen = [row["uuid"] for row in rows]
-        return seen == [uuid_in_libcuda(device)], f"libcuda shows {listed(seen) or 'nothing'}"
+        return checks.prove_selection(self, device, env)
 
 
 def uuid_in_a_mask(device: Device) -> str:

@@ -114,8 +114,8 @@ def _is_mps_server(pid: int) -> bool:
 
 def _desktop_programs(handle: object, computing: Running) -> set[int]:
     """Small programs that draw as well. Windows gives no sizes, and lists many such."""
-    drawing = _running(handle, "Graphics") or {}
-    return {p for p in computing if p in drawing and (computing[p] or 0) < _LARGEST_DESKTOP_PROGRAM}
+    small = {pid for pid, held in computing.items() if (held or 0) < _LARGEST_DESKTOP_PROGRAM}
+    return small.intersection(_running(handle, "Graphics") or ()) if small else small
 
 
 def _without(pids: set[int], running: Running) -> Running:
@@ -163,9 +163,11 @@ def _command(pid: int) -> str:
 
 def _running(handle: object, kind: str) -> Running | None:
     """One of NVML's lists of processes. Older drivers lack the newer function."""
-    functions = (f"nvmlDeviceGet{kind}RunningProcesses_v{version}" for version in (3, 2))
-    answers = (_if_given(_list_of_processes, function, handle) for function in functions)
-    return next((answer for answer in answers if answer is not None), None)
+    for version in (3, 2):
+        function = f"nvmlDeviceGet{kind}RunningProcesses_v{version}"
+        if (running := _if_given(_list_of_processes, function, handle)) is not None:
+            return running
+    return None
 
 
 def _list_of_processes(function: str, handle: object, room: int = 64) -> Running:
