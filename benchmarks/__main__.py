@@ -15,6 +15,7 @@ import workload
 
 PARTS = {
     "start": speed.start,
+    "profile": speed.profile,
     "peers": speed.peers,
     "placement": placement.table,
     "memory": speed.memory,

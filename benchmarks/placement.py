@@ -12,9 +12,11 @@ from rig.machines import CUDA, MACHINES, MIXED, Machine
 
 _PATIENCE = 20  # seconds
 _REPORT = "import sys, witness; witness.report(witness.cuda()); sys.stdin.read()"
+_OWN_MASK = f"import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'; {_REPORT}"
 _LOST = MACHINES["nvidia-lost"].nvidia
 
-# Each asks for one free card, and every tool's rule of "free" has the same answer.
+# The machine, the setting, and the right card for each job. A job asks for one free card, or for
+# `gib` of one. It may run code `first`, or be somebody else's `script`, which the tool starts.
 _CASES = {
     "Inherited mask": (
         Machine(
@@ -34,6 +36,8 @@ _CASES = {
     ),
     "Lost GPU": (Machine([*_LOST[:2], replace(_LOST[2], pid=0), _LOST[3]]), {}, [2]),
     "8 at once": ("nvidia-idle", {}, range(8)),
+    "Own mask": ("nvidia", {"script": _OWN_MASK}, [5]),
+    "Packing": ("nvidia-two", {"gib": 10}, [0, 0, 1, 1]),
 }
 
 
@@ -47,7 +51,7 @@ def _outcome(tool, machine, setting, right):
     if tool == "gpu-gate" and "first" in setting:
         return "n/a"  # It is a launcher only.
     with on(machine) as host:
-        command = _command(tool, setting.get("first", "pass"))
+        command = _command(tool, **setting)
         jobs = [host.start(*command, env=setting.get("env"), stdin=subprocess.PIPE) for _ in right]
         seen = [_cards(job) for job in jobs]
     if None in seen:
@@ -57,13 +61,19 @@ def _outcome(tool, machine, setting, right):
     return "**wrong**" if len(seen) == 1 else f"**{len({tuple(cards) for cards in seen})} card**"
 
 
-def _command(tool, first):
+def _command(tool, first="pass", script=None, gib=None, env=None):
+    job = [sys.executable, "-c", script or _REPORT]
     if tool == "gpu-gate":
-        return "gpu-gate", "run", "--", sys.executable, "-c", _REPORT
-    choose = PEERS.get(tool, "import devsel; devsel.use('cuda:free')")
-    if tool == "nvitop":  # Its documented way of staying inside an inherited mask.
-        choose = choose.replace("select_devices(", "select_devices(nvitop.Device.cuda.all(), ")
-    return sys.executable, "-c", f"{first}; {choose}; {_REPORT}"
+        return "gpu-gate", "run", *(["--min-free-mb", gib * 1024] if gib else []), "--", *job
+    selector = f"cuda:reserve={gib}G" if gib else "cuda:free"
+    if tool == "devsel" and script:
+        return "devsel", "run", selector, "--", *job
+    choose = PEERS.get(tool, f"import devsel; devsel.use({selector!r})")
+    if tool == "nvitop":  # Its documented ways to stay inside a mask, and to ask for memory.
+        among = "nvitop.Device.cuda.all(), " + (f"min_free_memory='{gib}GiB', " if gib else "")
+        choose = choose.replace("select_devices(", f"select_devices({among}")
+    then = f"import os; os.execv({job[0]!r}, {job!r})" if script else _REPORT
+    return sys.executable, "-c", f"{first}; {choose}; {then}"
 
 
 def _cards(job):

@@ -11,6 +11,19 @@ from common import ONE_LINER, PEERS, compare, on, python, row, table
 from rig.machines import MACHINES
 
 _DPCTL = "import dpctl; dpctl.get_devices()"
+_LATE_USE = """
+    import sys, devsel, witness
+    sys.addaudithook(lambda event, _: event == "os.posix_spawn" and witness.report("probe"))
+    witness.xpu()
+    devsel.use("xpu:3")
+"""
+# It imports as the hook does, and selects nothing.
+_ONLY_IMPORTING = """
+import gc, sys, _devsel_boot
+gc.disable()
+sys.meta_path.insert(0, _devsel_boot._OwnModule)
+import {}
+"""
 
 
 def start():
@@ -25,15 +38,19 @@ def start():
         measure(host, "hook installed, `DEVSEL` unset", _hook(host), 1.05, base=_hook(host, False))
         measure(host, "a guarded child", python(**_variables_under(host, "cuda:free")), 1.2)
         measure(host, "`import devsel`", python("import devsel"), 1.4)
-        measure(host, "`DEVSEL=cuda:1`", python(DEVSEL="cuda:1"), 2)
+        measure(host, "`DEVSEL=cuda:1`", python(DEVSEL="cuda:1"), 1.8)
         measure(
             host, "`devsel run cuda:1 -- true`", (["devsel", "run", "cuda:1", "--", "true"], {}), 3
         )
         free = python(DEVSEL="cuda:free")
+        reserve, py3nvml = python(DEVSEL="cuda:reserve=6G"), python(PEERS["py3nvml"])
+        measure(host, "`DEVSEL=cuda:free`", free, 0.75, "py3nvml", py3nvml)
+        measure(host, "`DEVSEL=cuda:reserve=6G`", reserve, 0.9, "py3nvml", py3nvml)
         measure(host, "`DEVSEL=cuda:free`", free, 1.25, "the one-liner", python(ONE_LINER))
         measure(host, "`DEVSEL=cuda:free`", free, 0.55, "nvitop", python(PEERS["nvitop"]))
     with on("amd") as host:
-        measure(host, "`DEVSEL=rocm:1`", python(DEVSEL="rocm:1"), 2)
+        measure(host, "`DEVSEL=rocm:1`", python(DEVSEL="rocm:1"), 1.8)
+        measure(host, "`DEVSEL=rocm:free`", python(DEVSEL="rocm:free"), "none")
     with on("intel") as host:
         measure(
             host,
@@ -43,6 +60,30 @@ def start():
             "`dpctl.get_devices()`",
             python(_DPCTL),
         )
+        measure(host, "`DEVSEL=xpu:free`", python(DEVSEL="xpu:free"), "none")
+        print(f"\nProbe children of a late use(): {len(host.python(_LATE_USE).values)}, limit 1")
+
+
+def profile():
+    """Where the time of a selection goes."""
+    table("Selector", "Modules", "Importing and unloading them", "All the rest", "Bare start, ms")
+    for machine, selector in (("nvidia", "cuda:1"), ("amd", "rocm:1"), ("nvidia", "cuda:free")):
+        with on(machine) as host:
+            bare, used = (_modules(host, text) for text in (None, selector))
+            added = [name for name in used if name not in bare]
+            importing = python(_ONLY_IMPORTING.format(", ".join(added)))
+            imports, whole = (compare(host, job) for job in (importing, python(DEVSEL=selector)))
+            row(
+                f"`{selector}`",
+                len(added),
+                imports[0] - 1,
+                whole[0] - imports[0],
+                f"{whole[2]:.1f}",
+            )
+
+
+def _modules(host, selector):
+    return host.python("import sys; print(*sys.modules)", env={"DEVSEL": selector}).stdout.split()
 
 
 def peers():
@@ -51,6 +92,7 @@ def peers():
     jobs = {
         "`DEVSEL=cuda:1`": python(DEVSEL="cuda:1"),
         "`DEVSEL=cuda:free`": python(DEVSEL="cuda:free"),
+        "`DEVSEL=cuda:reserve=6G`": python(DEVSEL="cuda:reserve=6G"),
         **{name: python(code) for name, code in PEERS.items()},
         "`devsel run cuda:free -- true`": (["devsel", "run", "cuda:free", "--", "true"], {}),
         "`gpu-gate run -- true`": (["gpu-gate", "run", "--", "true"], {}),
