@@ -190,6 +190,7 @@ def test_explain_gives_a_verdict_for_each_device_and_claims_nothing(on):
         re.sub(" +", " ", line).strip() for line in result.stdout.splitlines() if line[:3] != "cpu"
     ] == [
         "rocm|cuda:1-3,free selects cuda:2",
+        "free takes only a device that is idle and that nobody has claimed.",
         "passed over rocm: there is no rocm device",
         "",
         "Device Name Verdict In torch",

@@ -20,6 +20,15 @@ if TYPE_CHECKING:
     from devsel._device import Device
     from devsel._host.settings import Settings
     from devsel._resolver import Outcome
+    from devsel._selector.terms import Pick
+
+_RULE_OF_AUTO = "auto takes the best GPU, or else the CPU."
+_RULE_OF_PICK: dict[Pick, str] = {
+    "best": "best prefers a device that nobody has claimed, and then the most free memory.",
+    "free": "free takes only a device that is idle and that nobody has claimed.",
+    "reserve": "reserve= takes a device that has room, and prefers one with few jobs.",
+    "rank": "rank gives each of a launcher's local ranks its own share.",
+}
 
 
 def explain(selector: str, settings: Settings) -> int:
@@ -27,6 +36,8 @@ def explain(selector: str, settings: Settings) -> int:
     outcome = resolve(Request(selector, "look", settings), context)
     plan, out = outcome.plan, console()
     out.print(Text(printable(f"{outcome.selector} selects {listed(plan.devices)}"), "bold"))
+    for rule in _rules(outcome):
+        out.print(rule)
     for failure in outcome.passed_over:
         out.print(printable(f"passed over {in_words(failure)}"))
     if (preferences := context.inventory.preferences_if_read) and preferences.files:
@@ -42,6 +53,13 @@ def explain(selector: str, settings: Settings) -> int:
         out.print(printable(f"  {_change(name, context.current_env.get(name), value)}"))
     report.warn(outcome.warnings)
     return 0
+
+
+def _rules(outcome: Outcome) -> list[str]:
+    """How devsel has chosen, where the selector has left that to it."""
+    picks = dict.fromkeys(verdict.match.term.pick for verdict in outcome.met.verdicts)
+    rules = [_RULE_OF_PICK[pick] for pick in picks if pick]
+    return [_RULE_OF_AUTO, *rules] if outcome.selector.has_auto else rules
 
 
 def _change(name: str, old: str | None, new: str | None) -> str:
