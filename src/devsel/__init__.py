@@ -15,7 +15,7 @@ from devsel._errors import (
 )
 from devsel.backends import Backend, register_backend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Backend",
     "BusyError",

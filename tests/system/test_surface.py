@@ -1,7 +1,7 @@
 """All that a released program may rely on.
 
-The tables list what has been released, and no entry may be changed or removed. The product may
-have more than they list. Add the new names to them before a release.
+The tables list what has been released, and no entry may be changed or removed. A new public
+name has to be added to them.
 """
 
 import inspect
@@ -14,6 +14,7 @@ import pytest
 import devsel
 from rig import supplies
 from rig.host import next_value
+from support import eventually
 
 SIGNATURES = {
     "use": "(selector=None, *, default='auto', hide=True, wait=None, layer=None, "
@@ -26,7 +27,9 @@ SIGNATURES = {
     "on": "(selector, *, wait=None, layer=None, bind_cpus=None)",
     "register_backend": "(backend)",
     "Device": "(backend, index, *, subindex=None, name=None, uuid=None, pci=None, "
-    "total_memory=None, integrated=None, arch=None)",
+    "total_memory=None, integrated=None, arch=None, placement=None)",
+    "Placement": "(card, part='', *, kind='gpu', state='shown', fault='', label='', alias=None, "
+    "entry='', group='')",
     "Load": "(*, free_memory=None, used_memory=None, utilization=None, processes=None, "
     "exclusive=False, prohibited=False, caveat=None)",
     "Process": "(pid, *, memory=None)",
@@ -40,11 +43,22 @@ SIGNATURES = {
     "Backend.hide": "(self, env)",
     "Backend.started": "(self, env)",
     "Backend.load": "(self, devices, env)",
+    "Backend.link_names": "(self, devices, env)",
+    "Backend.select_among": "(self, chosen, env, layer)",
+    "Backend.selected_order": "(self, devices, env)",
+    "Backend.container_arguments": "(self, chosen, env, engine)",
+    "Backend.would_show": "(self, env)",
+    "Backend.now_showing": "(self, env)",
+    "Backend.torch_names": "(self, visible)",
+    "Backend.masks_in": "(self, env)",
+    "Backend.misreadings": "(self, env)",
+    "Backend.cautions": "(self, env)",
+    "Backend.prove_selection": "(self, device, env)",
 }
 MEMBERS = {
     "Selection": "changes device devices empty_cache environ memory reserved reset_peak_memory "
     "synchronize to_dpctl to_jax to_torch torch_name",
-    "Backend": "devices hide load present select started torch_type variables",
+    "Backend": "is_gpu torch_type variables",
     "DevicePoolExecutor": "devices map shutdown submit",
 }
 ERRORS = {
@@ -131,11 +145,21 @@ def test_released_names_remain():
     assert missing("Backend register_backend", devsel.backends.__all__) == []
 
 
+def test_every_public_name_is_pinned_here():
+    pinned = {*SIGNATURES, *MEMBERS, *ERRORS}
+    pinned |= {f"{name}.{member}" for name in MEMBERS for member in MEMBERS[name].split()}
+    members = (f"{name}.{each}" for name in MEMBERS for each in public(dir(getattr(devsel, name))))
+    assert {*devsel.__all__, *members} - pinned == set()
+
+
 def test_released_fields_remain():
     for value, fields in (
         (devsel.Device("toy", 0), "backend index subindex name uuid pci total_memory integrated"),
         (devsel.Load(), "free_memory used_memory utilization processes exclusive prohibited"),
         (devsel.Process(1), "pid memory"),
+        (devsel.Device("toy", 0), "arch placement"),
+        (devsel.Load(), "caveat"),
+        (devsel.Placement("a"), "card part kind state fault label alias entry group"),
     ):
         assert missing(fields, dir(value)) == []
 
@@ -193,13 +217,17 @@ def test_each_variable_is_read(on, name):
 def test_released_json_keys_remain(on):
     host, env = on("nvidia"), {"CUDA_VISIBLE_DEVICES": "0-3"}
     next_value(host.hold("cuda:0,best"))
-    listing = host.devsel("list", "--json").json
+    host.hold("cuda:0,free", env={"DEVSEL_WAIT": "inf"})
+    eventually(lambda: host.devsel("queue", "--json").json["waiters"])
+    listing, queue = (host.devsel(command, "--json").json for command in ("list", "queue"))
     report = host.devsel("doctor", "--json", env=env, status=1).json
     for found, keys in (
         (listing, "devices problems"),
         *((device, DEVICE_KEYS) for device in listing["devices"]),
         (listing["devices"][0]["processes"][0], "pid user command memory"),
         (listing["devices"][0]["claimed_by"][0], "pid user command"),
+        (queue["holders"][0], "pid user command seconds devices reserved used"),
+        (queue["waiters"][0], "pid user command seconds selector"),
         (report, "version python platform environment devices notes findings"),
         (report["devices"][0], "selector name uuid pci proved evidence"),
         (report["findings"][0], "problem fix"),
