@@ -141,7 +141,8 @@ def _report(error: BaseException) -> int:
         return 130
     status = getattr(error, "_exit_status", None)
     message = error if status else f"cannot start: {error!r}"
-    advice = "The program did not run. Change DEVSEL, or `unset DEVSEL` to run without it."
+    unset = "remove it" if sys.platform == "win32" else "`unset DEVSEL`"
+    advice = f"The program did not run. Change DEVSEL, or {unset} to run without it."
     try:
         os.write(2, f"devsel: {message}\n{advice}\n".encode(errors="backslashreplace"))
     except OSError:

@@ -11,7 +11,7 @@ from devsel import Load, Process
 from devsel._claims.entry import MIB, SLOT_BYTES, Entry
 from devsel._claims.lease import Lease
 from devsel._claims.room import Admission
-from devsel._host import processes
+from devsel._host import processes, who
 from devsel._resolver.reserving import confirmed
 
 TOTAL = 1000
@@ -128,4 +128,4 @@ def test_the_stored_form_of_a_book(tmp_path):
     ],
 )
 def test_a_process_is_named_after_its_script(line, script):
-    assert processes.script_in(processes.job_in(line.split())) == script
+    assert who.script_in(who.job_in(line.split())) == script

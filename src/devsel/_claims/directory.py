@@ -95,10 +95,7 @@ class Directory:
 
     def new_holder(self) -> Descriptor:
         """A descriptor for marks and entries, which all last until it is closed."""
-        holder = _patiently(self.folder.new_holder)
-        if sys.platform != "win32":
-            try_lock(holder, shared=True)  # systemd-tmpfiles does not clean a locked directory.
-        return holder
+        return _patiently(self.folder.new_holder)
 
     def unusable(self, why: object, name: str | None = None) -> UnusableError:
         """The error for the file `name` if that exists, and otherwise for the whole directory."""

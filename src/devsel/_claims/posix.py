@@ -123,7 +123,12 @@ class Folder:
 
     def new_holder(self) -> Descriptor:
         """A descriptor for marks and entries, which all last until it is closed."""
-        return _open(".", os.O_RDONLY, self.reader.number)
+        holder = _open(".", os.O_RDONLY, self.reader.number)
+        try:
+            holder.try_lock(shared=True)  # systemd-tmpfiles does not clean a locked directory.
+        except OSError:  # The lock on the device's file reports a system that has no locks.
+            pass
+        return holder
 
     def open(self, name: str) -> Descriptor:
         """This never follows a link, and never waits on a FIFO."""

@@ -134,12 +134,8 @@ class Queue:
             raise self._directory.unusable(error.strerror) from None
         if self._ticket is not None:
             self._ticket.close()
-        self._name, self._ticket, self._wants, self._renewed_at = (
-            name,
-            ticket,
-            wants,
-            time.monotonic(),
-        )
+        self._name, self._ticket, self._wants = name, ticket, wants
+        self._renewed_at = time.monotonic()
 
     def _read(self, name: str) -> Waiter | None:
         """None if the ticket's waiter is dead, stopped or silent."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from devsel._cli.survey import survey
-from devsel._host import processes
+from devsel._host import who
 from devsel._process import report
 from devsel._text import counted, listed, printable, size
 
@@ -73,10 +73,10 @@ def _jobs(rows: list[Row]) -> list[Job]:
 
 
 def _about(pid: int | None, seconds: float | None) -> dict[str, Any]:
-    words = processes.arguments(pid) if pid else []
+    words = who.arguments(pid) if pid else []
     return {
         "pid": pid,
-        "user": processes.user(pid) if pid else None,
+        "user": who.user(pid) if pid else None,
         "command": shlex.join(words) or None,
         "seconds": None if seconds is None else int(seconds),
     }
@@ -91,12 +91,12 @@ def _draw(jobs: list[Job], waiters: list[Waiter]) -> None:
             listed(job.devices),
             size(job.reserved) if job.reserved else _WORDS[job.tenure],
             "-" if job.used is None else size(job.used),
-            *_who(job.pid, job.seconds),
+            *_job_cells(job.pid, job.seconds),
         )
         for job in jobs
     ]
     waiting = [
-        (str(place), waiter.selector or "-", *_who(waiter.pid, waiter.seconds))
+        (str(place), waiter.selector or "-", *_job_cells(waiter.pid, waiter.seconds))
         for place, waiter in enumerate(waiters, start=1)
     ]
     about = ("For", "User", "PID", "Command")
@@ -108,14 +108,14 @@ def _draw(jobs: list[Job], waiters: list[Waiter]) -> None:
         out.print(_table(("Place", "Selector", *about), waiting))
 
 
-def _who(pid: int | None, seconds: float | None) -> tuple[str, str, str, str]:
+def _job_cells(pid: int | None, seconds: float | None) -> tuple[str, str, str, str]:
     """The cells that holders and waiters both have."""
     age = "-" if seconds is None else _clock(max(int(seconds), 0))
     if pid is None:
         return age, "-", "-", "(in another container, or ended before its children)"
-    words = processes.job_in(processes.arguments(pid))
+    words = who.job_in(who.arguments(pid))
     command = shlex.join([os.path.basename(words[0]), *words[1:]]) if words else "-"
-    return age, processes.user(pid) or "-", str(pid), command
+    return age, who.user(pid) or "-", str(pid), command
 
 
 def _clock(seconds: int) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from devsel._claims import open_ledger
 from devsel._device import Device, Load, by_backend, shown
 from devsel._errors import BusyError, DevselError, NoDeviceError, SelectorError
-from devsel._host import processes, with_changes
+from devsel._host import processes, who, with_changes
 from devsel._host.settings import Settings
 from devsel._process.apply import context_for_others
 from devsel._resolver import find_devices
@@ -52,7 +52,7 @@ class Row:
     def has_a_known_claimer(self) -> bool:
         """Whether a process that is among the `others` surely runs on another job's claim."""
         claims = (h for h in self.holders if h.tenure == "claim" and h.is_on_this_device)
-        is_alive = (holder.pid and processes.user(holder.pid) for holder in claims)
+        is_alive = (holder.pid and who.user(holder.pid) for holder in claims)
         return any(is_alive) and processes.is_in_first_namespace()
 
     def as_json(self) -> dict[str, Any]:
@@ -199,4 +199,4 @@ def _find_claims(rows: list[Row], inventory: Inventory) -> list[Waiter]:
 
 
 def _person(pid: int) -> dict[str, Any]:
-    return {"pid": pid, "user": processes.user(pid), "command": processes.command(pid)}
+    return {"pid": pid, "user": who.user(pid), "command": who.command(pid)}

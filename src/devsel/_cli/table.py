@@ -9,9 +9,10 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from devsel._host import processes
+from devsel._host import who
 from devsel._selector.pick import IDLE_PERCENT
 from devsel._text import counted, listed, printable, size
+from devsel.backends._names import BRAND_WORDS
 
 if TYPE_CHECKING:
     from devsel._cli.survey import Row, Survey
@@ -100,9 +101,8 @@ def _hidden_notes(survey: Survey, masks: list[str]) -> list[Text]:
 
 def _name(row: Row, roomy: bool) -> Text:
     device, name = row.device, printable(row.device.name or "")
-    if not roomy:  # The selector already tells the vendor.
-        for word in ("NVIDIA ", "GeForce ", "AMD ", "Intel(R) ", "(TM)", "(R)", " Processor"):
-            name = name.replace(word, "")
+    for word in () if roomy else BRAND_WORDS:
+        name = name.replace(word, "")
     label = "lost" if device.placement.state == "lost" else device.placement.label
     marks = [printable(label), "integrated" if device.integrated else ""]
     marks.append("avoided" if row.avoided else "")
@@ -137,7 +137,7 @@ def _bar(row: Row, width: int, out: Console) -> Text:
 
 def _users(row: Row, roomy: bool) -> Text:
     def name(pid: int) -> str:
-        return processes.describe(pid, with_pid=roomy)
+        return who.describe(pid, with_pid=roomy)
 
     parts = []
     if row.claimed:

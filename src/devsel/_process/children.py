@@ -44,9 +44,8 @@ def virtual_ranks_unheeded(env: Environment) -> Iterator[str]:
     backend = plan.devices[plan.position].backend
     if env.get(TORCHRUN_MASK) == plan.backend_variables.get(TORCHRUN_MASK) or backend == "cpu":
         return
-    if backend in _registry.accelerators() and TORCHRUN_MASK in _registry.get(backend).masks_in(
-        env
-    ):
+    heeded = _registry.get(backend).masks_in(env) if backend in _registry.accelerators() else []
+    if TORCHRUN_MASK in heeded:
         return
     yield (
         f"torchrun's --virtual-local-rank sets {TORCHRUN_MASK}, which this {backend} selection "

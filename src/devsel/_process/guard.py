@@ -6,7 +6,7 @@ runtimes would show, so it holds for every vendor, and for outside backends too.
 
 from __future__ import annotations
 
-from devsel._device import by_backend
+from devsel._device import by_backend, covers
 from devsel._errors import NoDeviceError
 from devsel._host import with_changes
 from devsel._resolver.inventory import Inventory
@@ -63,11 +63,7 @@ class _Given:
 
     def includes(self, device: Device) -> bool:
         """Whether this is a selected device, or a tile of one."""
-        return any(
-            (own.backend, own.placement.card) == (device.backend, device.placement.card)
-            and own.placement.part in ("", device.placement.part)
-            for own in self.devices
-        )
+        return any(covers(own, device) for own in self.devices)
 
     def shown_under(self, env: Environment) -> list[Device]:
         """Every accelerator that the runtimes would show. Only those that may differ are asked."""

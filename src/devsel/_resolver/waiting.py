@@ -8,7 +8,7 @@ import time
 from _devsel_guard import job_of
 from devsel._device import by_backend
 from devsel._errors import BusyError
-from devsel._host import processes
+from devsel._host import who
 from devsel._resolver.queueing import Passing, Watch, could_still_be_met
 from devsel._text import counted, listed, quoted
 from devsel.backends import _registry
@@ -113,7 +113,7 @@ class Wait:
         reasons = {device: why for each in busy for device, why in each.reasons.items()}
         for device, pids in _claimers(busy, ledger).items():
             if pids and reasons[device].endswith(("claimed", "reserved")):
-                reasons[device] += f" by {listed(map(processes.describe, pids), _MOST_NAMED)}"
+                reasons[device] += f" by {listed(map(who.describe, pids), _MOST_NAMED)}"
         width = max(len(str(device)) for device in reasons)
         ordered = sorted(reasons, key=lambda d: (d.backend, d.index, d.subindex or 0))
         has_run_out = self._patience and self._seconds_left() <= 0
@@ -137,7 +137,7 @@ class Wait:
         parts = [
             f"devsel: waiting {seconds // 60}:{seconds % 60:02} for {quoted(str(self._selector))}",
             f"{ahead} ahead" if ahead else "",
-            f"held by {listed(map(processes.describe, in_the_way))}" if in_the_way else "busy",
+            f"held by {listed(map(who.describe, in_the_way))}" if in_the_way else "busy",
         ]
         self._show("; ".join(filter(None, parts)))
 
@@ -155,8 +155,8 @@ def _who_is_ahead(busy: list[Busy], ledger: Ledger) -> str:
     ahead = [waiter for waiter in ledger.queue.ahead() if waiter.marks & marks][::-1]
     lines = [f"{counted(len(ahead), 'job')} ahead in the queue:"] if ahead else []
     for waiter in ahead[:_MOST_NAMED]:
-        who = processes.describe(waiter.pid) if waiter.pid else "a job in another container"
-        lines.append(f"  {who}, for {quoted(waiter.selector)}" if waiter.selector else f"  {who}")
+        job = who.describe(waiter.pid) if waiter.pid else "a job in another container"
+        lines.append(f"  {job}, for {quoted(waiter.selector)}" if waiter.selector else f"  {job}")
     if ahead[_MOST_NAMED:]:
         lines.append("  and more, which `devsel queue` shows")
     return "".join(f"{line}\n" for line in lines)

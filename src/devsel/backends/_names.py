@@ -5,6 +5,9 @@ from devsel._text import is_number
 #: Words that people try in a selector, with the backend to suggest for each.
 MISNOMERS = {"nvidia": "cuda", "amd": "rocm", "intel": "xpu", "sycl": "xpu", "metal": "mps"}
 
+#: The parts of a device's name that a narrow table leaves out, since the selector tells the vendor.
+BRAND_WORDS = ("NVIDIA ", "GeForce ", "AMD ", "Intel(R) ", "(TM)", "(R)", " Processor")
+
 #: What the Container Device Interface calls a backend's devices, as in nvidia.com/gpu=0.
 CDI_KINDS = {"nvidia.com/gpu": "cuda", "amd.com/gpu": "rocm", "intel.com/gpu": "xpu"}
 
