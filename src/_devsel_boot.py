@@ -175,9 +175,7 @@ class _OwnModule(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType | None:
         """The cached bytecode, if it was made from this very file. PEP 552 describes its header."""
         try:
-            source = os.stat(self.path)
-            with open(_cache_of(self.path), "rb", buffering=0) as cache:
-                bytecode = cache.readall()
+            source, bytecode = os.stat(self.path), _read(_cache_of(self.path))
         except OSError:
             return super().get_code(fullname)
         stamp = (int(source.st_mtime) % 2**32 | source.st_size << 32).to_bytes(8, "little")
@@ -191,3 +189,12 @@ class _OwnModule(SourceFileLoader):
 def _cache_of(source: str) -> str:
     folder, _, file = source.removesuffix(".py").rpartition(os.sep)
     return f"{folder}{os.sep}__pycache__{os.sep}{file}.{sys.implementation.cache_tag}.pyc"
+
+
+def _read(path: str) -> bytes:
+    """`open` would take twice as long."""
+    file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        return os.read(file, os.fstat(file).st_size)
+    finally:
+        os.close(file)

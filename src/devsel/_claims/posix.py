@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import errno
 import os
-import struct
 import sys
+from _struct import Struct  # As from `struct`, with one module less to load.
 
 from devsel import _host
 
@@ -27,7 +27,7 @@ DEFAULT_PATH = "/run/lock/devsel" if sys.platform == "linux" else "/tmp/devsel"
 HOW_TO_SHARE = "Create it for all users with `sudo install -d -m 1777`"
 HAS_MARKS = sys.platform == "linux"
 
-_FLOCK = struct.Struct("hhqqi4x")
+_FLOCK = Struct("hhqqi4x")
 # The lowest number to use. The later ones are for a process with a low limit on open files.
 _FLOORS = (512, 128, 10, 3)
 

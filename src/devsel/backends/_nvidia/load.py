@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import struct
+from _struct import Struct  # As from `struct`, with one module less to load.
 
 from devsel._device import Load, Process
 from devsel._host import processes
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     T = TypeVar("T")
     Running: TypeAlias = dict[int, int | None]  # The bytes that each process holds, if known.
 
-_MEMORY = struct.Struct("QQQ")  # nvmlMemory_t: total, free, used
-_MEMORY_2 = struct.Struct("IQQQQ")  # nvmlMemory_v2_t: version, total, reserved, free, used
-_PROCESS = struct.Struct("IQ8x")  # nvmlProcessInfo_v2_t: pid, memory, and its MIG instance
+_MEMORY = Struct("QQQ")  # nvmlMemory_t: total, free, used
+_MEMORY_2 = Struct("IQQQQ")  # nvmlMemory_v2_t: version, total, reserved, free, used
+_PROCESS = Struct("IQ8x")  # nvmlProcessInfo_v2_t: pid, memory, and its MIG instance
 _UNKNOWN_SIZE = 2**64 - 1
 _PROHIBITED, _EXCLUSIVE = 2, 3  # compute modes
 
