@@ -1,1 +1,1 @@
-"""Made-up machines on which the vendors' real runtimes list GPUs. See docs/backends.md."""
+"""Made-up machines on which the vendors' real runtimes list GPUs. See docs/testing.md."""

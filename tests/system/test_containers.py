@@ -1,4 +1,4 @@
-"""`devsel env` for containers and with no selector, and the recipes of docs/containers.md."""
+"""`devsel env` for containers and with no selector, and the recipes of their how-to page."""
 
 import json
 import re

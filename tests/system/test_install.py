@@ -4,12 +4,13 @@ import shutil
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 
 from rig import supplies
 from rig.machines import CUDA
-from support import ROOT
+from support import ROOT, cards, recipe
 
 pytestmark = pytest.mark.install
 
@@ -79,6 +80,57 @@ def test_doctor_finds_an_install_whose_hook_cannot_run(on, sources):
     host.run("pip", "install", "--no-deps", "--target", "target", *sources["wheel"])
     report = host.run(python, "-m", "devsel", "doctor", env={"PYTHONPATH": "target"}, status=1)
     assert "the start-up hook does not run" in report.stdout
+
+
+def type_in(host, lines, sources):
+    """Run lines of the manual, with this test's own folders in place of the machine's."""
+    for theirs, ours in {
+        "~/devsel": sources["wheel"][0],
+        "/opt/": f"{host.folder}/",
+        "/usr/local/bin": host.folder / "bin",
+        "sudo ": "",
+    }.items():
+        lines = lines.replace(theirs, str(ours))
+    return host.run("sh", "-ec", lines, status=None)
+
+
+@pytest.fixture
+def project(on):
+    """A uv project without devsel, on a PATH that has no devsel either."""
+    host = on("nvidia")
+    (folder := host.folder / "bin").mkdir()
+    for tool in ("uv", "pipx"):
+        (folder / tool).symlink_to(supplies.tool(tool))
+    base = Path(sys.base_prefix, "bin")
+    host.env |= {"PATH": f"{folder}:{base}:/usr/bin:/bin", "VIRTUAL_ENV": None}
+    host.env |= {"UV_TOOL_DIR": host.folder / "uv", "PIPX_HOME": host.folder / "pipx"}
+    host.env |= {"UV_TOOL_BIN_DIR": folder, "PIPX_BIN_DIR": folder, "PIPX_MAN_DIR": host.folder}
+    host.env["UV_PYTHON_DOWNLOADS"] = "never"
+    host.script(
+        '[project]\nname = "a"\nversion = "1"\nrequires-python = ">=3.10"', "pyproject.toml"
+    )
+    host.script("import os, witness; os.environ['CUDA_VISIBLE_DEVICES'] = '0'; witness.report()")
+    return host
+
+
+@pytest.mark.parametrize("line", [0, 1], ids=["uv", "pipx"])
+def test_the_recipe_for_a_tool_guards_a_project_that_has_no_devsel(project, sources, line):
+    installs, run = recipe("uv-and-pipx.md", "Install the command")
+    _, doctor = recipe("uv-and-pipx.md", "to a project")
+    assert type_in(project, f"{installs.splitlines()[line]}\n{run}", sources).value == cards(5)
+    assert "does not run in .venv/bin/python" in type_in(project, doctor, sources).stdout
+
+
+def test_the_recipe_for_a_uv_project(project, sources):
+    add_and_run, doctor = recipe("uv-and-pipx.md", "to a project")
+    assert type_in(project, add_and_run, sources).value == cards(5)
+    assert "0 problems" in type_in(project, f"uv run {doctor}", sources).stdout
+
+
+def test_the_recipe_for_all_users_of_a_machine(project, sources):
+    (install,) = recipe("lab-machine.md", "Install the command")
+    job = "devsel run gpu:free -- python3 app.py"
+    assert type_in(project, install + job, sources).value == cards(5)
 
 
 PLUGIN = """

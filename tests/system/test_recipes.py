@@ -1,4 +1,4 @@
-"""The recipes of docs/sweeps.md, as they are printed there."""
+"""The recipes of the how-to pages for sweeps and notebooks, as they are printed there."""
 
 import shutil
 import sys
@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 import support
+from jobs import holding
 from rig import supplies
 from rig.machines import CUDA
 
@@ -84,21 +85,43 @@ def test_hydra_runs_each_job_of_a_multirun(host):
     assert_placed(host, 10)
 
 
-def test_a_notebook_uses_several_cards_in_turn(host):
-    supplies.require_module("ipykernel")
-    driver = """
-        import sys
-        from jupyter_client.manager import start_new_kernel
+KERNEL = """
+    import sys
+    from jupyter_client.manager import start_new_kernel
 
-        manager, client = start_new_kernel()
-        assert manager.ip == "127.0.0.1"
-        try:
-            for cell in sys.argv[1:]:
-                assert client.execute_interactive(cell, timeout=120)["content"]["status"] == "ok"
-        finally:
-            manager.shutdown_kernel(now=True)
-    """
-    in_a_cell = "devsel.on('cuda:1')(lambda: train(0))()"
-    cells = "import witness; witness.seen()", *recipe("notebook"), in_a_cell
-    host.run(sys.executable, host.script(driver), *cells)
-    assert [card for card, _ in trials(host)] == [CUDA[0], CUDA[1], CUDA[1]]
+    manager, client = start_new_kernel(kernel_name=sys.argv[1])
+    assert manager.ip == "127.0.0.1"
+    try:
+        for cell in sys.argv[2:]:
+            assert client.execute_interactive(cell, timeout=120)["content"]["status"] == "ok"
+    finally:
+        manager.shutdown_kernel(now=True)
+"""
+TRAIN = "import model; model.train(0)"
+
+
+def in_a_kernel(host, *cells, kernel="python3"):
+    supplies.require_module("ipykernel")
+    host.run(sys.executable, host.script(KERNEL), kernel, *cells)
+    return [card for card, _ in trials(host)]
+
+
+def test_a_notebooks_first_cell_may_be_run_again(host):
+    holding(host, "cuda:0,free")
+    (first,) = support.recipe("notebooks.md", "first cell")
+    assert in_a_kernel(host, first, TRAIN, first, TRAIN) == [CUDA[1]] * 2
+
+
+@pytest.mark.parametrize(("kernel", "card"), [("gpu-0", 0), ("gpu-1", 1), ("gpu-free", 1)])
+def test_each_kernel_starts_on_its_card(host, kernel, card):
+    supplies.require_module("ipykernel")
+    host.env["JUPYTER_DATA_DIR"] = str(host.folder / "jupyter")
+    host.run("sh", "-ec", *support.recipe("notebooks.md", "a kernel for each"))
+    holding(host, "cuda:0,free")
+    assert in_a_kernel(host, TRAIN, kernel=kernel) == [CUDA[card]]
+
+
+def test_a_notebook_uses_several_cards_in_turn(host):
+    (loop,) = support.recipe("notebooks.md", "in turn")
+    cells = "import witness; witness.seen()", loop, "devsel.on('cuda:1')(lambda: train(0))()"
+    assert in_a_kernel(host, *cells) == [CUDA[0], CUDA[1], CUDA[1]]

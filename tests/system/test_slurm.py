@@ -1,12 +1,13 @@
 """Jobs under a real Slurm. Another user's job always has cards 0 and 1 of the node."""
 
+import re
 import sys
 import textwrap
 
 import pytest
 
 from rig import supplies
-from support import on_cards
+from support import ROOT, on_cards
 
 pytestmark = pytest.mark.slurm
 
@@ -221,3 +222,21 @@ def test_jax_gives_a_rank_with_its_own_mask_the_devices_that_it_sees(nvidia):
     """)
     result = nvidia.run(f"DEVSEL=gpu:rank srun -n2 --gres=gpu:4 {sys.executable} app.py")
     assert by_rank(result.values) == nvidia.ranks_on((2, 3), (4, 5))
+
+
+def test_the_recipes_of_the_manual(cluster):
+    page = (ROOT / "docs/how-to/slurm.md").read_text()
+    first_two, one_each, batch = re.findall(r"^```sh elsewhere\n(.*)", page, re.M)
+    cluster.host.script(TASK, "train.py")
+    result = cluster.run(f"""
+        {first_two}
+        {one_each}
+        sbatch() {{ command sbatch -Q -w n1 -o out "$@"; }}
+        {batch}
+        until [ "$(grep -cs '{{' out)" = 2 ]; do sleep 0.05; done
+        sed -n 's/^\\[[a-z]*:.] //p' out
+    """)
+    together, tasks, copies = result.values[0], result.values[1:5], result.values[5:]
+    assert [together] == cluster.ranks_on([2, 3])
+    assert by_rank(tasks) == cluster.ranks_on([2], [3], [4], [5])
+    assert sorted(copies, key=str) == sorted(cluster.ranks_on([2]) + cluster.ranks_on([3]), key=str)
