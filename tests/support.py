@@ -29,7 +29,7 @@ def case_id(case):
 
 def recipe(page, heading):
     """The code blocks of the one section of a how-to page whose heading has these words."""
-    sections = (ROOT / "docs/how-to" / page).read_text().split("\n## ")
+    _, *sections = (ROOT / "docs/how-to" / page).read_text().split("\n## ")
     (section,) = (text for text in sections if heading in text.partition("\n")[0])
     return re.findall(r"^```.*?\n(.*?)^```", section, re.M | re.S)
 
