@@ -124,8 +124,7 @@ class Host:
         process = subprocess.Popen(
             [*map(str, self._prefix), *map(str, command)],
             env={k: str(v) for k, v in (self.env | (env or {})).items() if v is not None},
-            start_new_session=True,
-            **{"cwd": self.folder, "text": True, **pipes, **options},
+            **{"cwd": self.folder, "text": True, "start_new_session": True, **pipes, **options},
         )
         self._started.append(process)
         return process

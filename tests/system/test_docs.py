@@ -9,6 +9,7 @@ In the manual, app.py stands for any program.
 """
 
 import getpass
+import os
 import re
 import subprocess
 import sys
@@ -111,6 +112,23 @@ def test_the_tutorials_practice_machine_has_two_cards(on):
     (line,) = (code for code in blocks if "-m rig" in code)
     shell = on("none").run("sh", "-c", line, cwd=ROOT, input="devsel each gpu -- echo | sort")
     assert shell.stdout.split() == ["[cuda:0]", "[cuda:1]"]
+
+
+def test_the_practice_shell_keeps_its_python_and_outlives_a_ctrl_c(on):
+    host = on("none")
+    host.script("PATH=/nowhere", ".bashrc")
+    near, far = os.openpty()
+    command = "setsid", "--ctty", sys.executable, "-m", "rig", "nvidia-two"
+    streams = {"stdin": far, "stdout": subprocess.PIPE, "stderr": far, "start_new_session": False}
+    shell = host.start(*command, env={"HOME": host.folder, "PYTHONPATH": ROOT / "tests"}, **streams)
+    os.write(near, b"python -uc 'import time; print(1); time.sleep(600)'\n")
+    assert shell.stdout.readline() == "1\n"
+    os.write(near, b"\x03")
+    os.write(near, b"devsel run gpu:1 -- printenv CUDA_VISIBLE_DEVICES; exit\n")
+    assert shell.stdout.read().split() == ["1"]
+    assert shell.wait() == 0
+    os.close(near)
+    os.close(far)
 
 
 def examples_under(heading):
