@@ -105,7 +105,8 @@ class _Watch:
     def _report(self, changed: Variables, who: str, remark: str) -> None:
         what = " and ".join(f"no {n}" if v is None else f"{n}={v!r}" for n, v in changed.items())
         if self.orders["keeps"]:
-            line = f"devsel: {who} {what}; {remark}. DEVSEL_GUARD=off would let it stand.\n"
+            way_out = "With DEVSEL_GUARD=off, the program's own value would win"
+            line = f"devsel: {who} {what}; {remark}. {way_out}.\n"
         else:
             line = f"devsel: warning: {who} {what}; {remark}. DEVSEL_GUARD=keep would prevent it.\n"
             commit({ORDERS: None}, self._judge)  # The job has left, so there is nothing to guard.

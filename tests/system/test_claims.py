@@ -33,7 +33,7 @@ def test_busy_gives_a_reason_for_each_device(on):
         "  cuda:3  10% busy\n"
         f"  cuda:4  claimed by {owner} ({name}, pid {job.pid})\n"
         "  cuda:5  idle, 79.6 GiB free\n"
-        "Wait (wait=, DEVSEL_WAIT or --wait), ask for less, or share a device with best.\n"
+        "Wait (wait=, DEVSEL_WAIT or --wait), ask for less, or share a device with `best`.\n"
     )
 
 

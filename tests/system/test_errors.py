@@ -25,7 +25,7 @@ from rig.machines import BUSY, MACHINES, MIXED, Machine
             "cannot select 'cuda:4': there is no device 4.\n"
             "The allocation holds cuda:0, cuda:1 (NVIDIA H100 80GB HBM3).\n"
             "Numbers count from 0 inside the inherited CUDA_VISIBLE_DEVICES='4,5'.\n"
-            "Choose from `devsel list`, or end the selector with |cpu to do without.",
+            "Choose from `devsel list`, or add '|cpu' to the selector to fall back on the CPU.",
         ),
         (
             "nvidia",

@@ -32,7 +32,7 @@ def test_a_script_that_asks_for_card_0_gets_the_claimed_one(on, machine, variabl
         result = started(host, way, "gpu:free", *downloaded(host, kind, variable, prefix))
         assert result.value == on_cards(machine, 3)
         (line,) = result.stderr.splitlines()
-        assert f"{variable}='{prefix}0'; inside its selection, that now means " in line
+        assert f"{variable}='{prefix}0'; among the job's devices, that now means " in line
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -113,8 +113,8 @@ def test_under_keep_the_first_rule_that_fits_decides(on, statements, seen, lines
 def test_the_line_names_the_file_and_line_of_the_write(on):
     host = on("nvidia")
     assert writes(host, "cuda:free", f"env.update({CVD}='0')").stderr == (
-        f"devsel: {host.folder / 'app.py'}:3 asks for {CVD}='0'; inside its selection, that now "
-        "means cuda:5. DEVSEL_GUARD=off would let it stand.\n"
+        f"devsel: {host.folder / 'app.py'}:3 asks for {CVD}='0'; among the job's devices, that now "
+        "means cuda:5. With DEVSEL_GUARD=off, the program's own value would win.\n"
     )
 
 

@@ -33,7 +33,7 @@ def hook_findings(python: str | None, env: dict[str, str]) -> Iterator[tuple[str
         which = other if python else f"the python on PATH ({other})"
         yield (
             f"the start-up hook does not run in {which}, so DEVSEL does nothing there",
-            "Install devsel into that Python's environment too, or use `devsel run`.",
+            "Install devsel into that Python too, or use `devsel run` in place of DEVSEL.",
         )
 
 

@@ -36,7 +36,7 @@ def judge(orders: Orders, env: Environment, written: Changes) -> Verdict:
     meant = write.meant()
     if by_backend(meant) == by_backend(write.shown):
         return as_written, None
-    remark = f"inside its selection, that now means {given.names_of(meant)}"
+    remark = f"among the job's devices, that now means {given.names_of(meant)}"
     return given.variables_for(meant, as_written), remark
 
 

@@ -25,11 +25,11 @@ _WAIVE = f"{SELECT_EARLIER} Or pass respawn=True to restart all the same."
 _KERNEL = (
     "a restart would lose this session's variables",
     "Restart the kernel and select in the first cell, "
-    "or run the work in a fresh process with devsel.DevicePoolExecutor.",
+    "or run the work in a fresh process with devsel.on.",
 )
 _PROMPT = (
     "a restart would lose this interactive session",
-    "Start Python again with DEVSEL set, or run the work with devsel.DevicePoolExecutor.",
+    "Start Python again with DEVSEL set, or run the work with devsel.on.",
 )
 _TESTS = (
     "a restart would run the tests again and lose their report",

@@ -66,7 +66,7 @@ def _first_hazard(state: State, settings: Settings) -> Hazard | None:
     if state.calls:  # The earlier use() would run first again, and undo this selection.
         return (
             "a restart would only repeat the earlier use()",
-            "Select once, or run the other work with devsel.DevicePoolExecutor.",
+            "Select once, or run the other work with devsel.on.",
         )
     return None
 

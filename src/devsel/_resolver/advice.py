@@ -102,7 +102,7 @@ def _advice(terms: list[Term], inventory: Inventory) -> Iterator[str]:
     if fitting := dict.fromkeys(str(term) for term in others if inventory.can_match(term)):
         yield f"Did you mean {' or '.join(fitting)}?"
     else:
-        yield "Choose from `devsel list`, or end the selector with |cpu to do without."
+        yield "Choose from `devsel list`, or add '|cpu' to the selector to fall back on the CPU."
 
 
 def _what_hides(name: str, inventory: Inventory) -> list[str]:

@@ -53,7 +53,7 @@ class Wait:
             raise self._error(busy, ledger, self._advice_on_own_claim(busy))
         if self._seconds_left() <= 0:
             wait = "Wait longer" if self._patience else "Wait (wait=, DEVSEL_WAIT or --wait)"
-            advice = f"{wait}, ask for less, or share a device with best."
+            advice = f"{wait}, ask for less, or share a device with `best`."
             raise self._error(busy, ledger, advice + self._remark_on_masks(candidates))
         if ledger and candidates:
             self._stand_in_queue(busy, ledger)
