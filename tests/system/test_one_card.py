@@ -303,5 +303,5 @@ class TestWithTorch:
         only = "-k", "not computes_on_the_card"
         log = host.run(*supplies.without_network(), *suite, *only, env=env).stdout
         passed = re.findall(r"test_(\w+)\.py::\S+.* PASSED", log)
-        assert passed.count("one_card") == 12
+        assert passed.count("one_card") == 13
         assert passed.count("conformance") >= 16
