@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from rig.machines import CUDA
+from rig.machines import BUSY, CUDA, Machine
 from support import cards, run
 
 # Threads take turns as often as they can, and pause at each write, so that narrow gaps are hit.
@@ -58,6 +58,24 @@ def test_each_use_gets_its_own_device_and_the_last_is_in_force(on):
     )
     seen, in_force = result.value
     assert seen == ({} if in_force == "cpu" else cards(int(in_force[5:])))
+
+
+def test_no_variable_is_written_while_another_thread_is_in_the_driver(on):
+    """The driver may be reading the environment, and C's getenv can crash beside a setenv."""
+    result = run(
+        on(Machine(BUSY, {"nvml_ms": 500})),
+        f"""{HEAD}
+        from devsel.backends._nvidia import nvml
+        steps, is_asking, start = [], threading.Event(), nvml.start
+        nvml.start = lambda: (is_asking.set(), start(), steps.append("answered"))[1]
+        sys.addaudithook(lambda event, _: event == "os.putenv" and steps.append("written"))
+        threading.Thread(target=devsel.devices, args=["cuda"]).start()
+        is_asking.wait()
+        devsel.use("cpu")
+        witness.report(steps[0])
+    """,
+    )
+    assert result.value == "answered"
 
 
 def test_a_thread_that_looks_never_sees_half_a_selection(on):

@@ -11,6 +11,7 @@ from devsel._text import is_number
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
+    from contextlib import AbstractContextManager
     from typing import TypeAlias
 
     Environment: TypeAlias = Mapping[str, str]
@@ -30,6 +31,14 @@ if sys.platform != "win32":
         after_in_parent=indivisible.release,
         after_in_child=indivisible.release,
     )
+
+_commit_locks: dict[int, AbstractContextManager[object]] = {}  # By pid, so a fork need not wait.
+
+
+def no_commits() -> AbstractContextManager[object]:
+    """A block during which no other thread writes a selection into the environment."""
+    lock = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
+    return _commit_locks.setdefault(os.getpid(), lock)
 
 
 def environment() -> dict[str, str]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from devsel._host import notes, with_changes
+from devsel._host import no_commits, notes, with_changes
 from devsel._host.ranks import local_rank, sharing_warning
 from devsel._host.settings import Settings
 from devsel._process import report
-from devsel._process.state import commit, no_commits, snapshot
+from devsel._process.state import commit, snapshot
 from devsel.backends import _registry
 
 TYPE_CHECKING = False

@@ -125,14 +125,12 @@ class State:
 
 
 class _ThisProcess:
-    """The state in force, and the locks around it."""
+    """The state in force, and the lock around a change of it."""
 
     def __init__(self, state: State) -> None:
         self.state = state
         # Held throughout a use(), which may wait for hours. Calls that only look never take it.
         self.selecting = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
-        # Held by `commit`. Unlike `_host.indivisible`, it does not hold up a fork.
-        self.writing = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
 
 
 _this = _ThisProcess(State())
@@ -157,7 +155,7 @@ def commit(
 
     It cannot fail. Whatever can fail or warn comes before it, so a failed call changes nothing.
     """
-    with _this.writing, _host.indivisible:
+    with _host.no_commits(), _host.indivisible:
         _devsel_guard.commit(variables, _process.judge)
         if in_time_for:
             _runtimes.settle(in_time_for, os.environ.copy())
@@ -175,11 +173,6 @@ def commit(
 
 def one_selection_at_a_time() -> AbstractContextManager[object]:
     return _this.selecting
-
-
-def no_commits() -> AbstractContextManager[object]:
-    """A block during which no other thread commits."""
-    return _this.writing
 
 
 def _begin_forked_child() -> None:

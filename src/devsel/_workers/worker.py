@@ -12,8 +12,7 @@ from cloudpickle import dumps
 from loky.backend import get_context
 
 from devsel._errors import WorkerError
-from devsel._host import notes
-from devsel._process.state import no_commits
+from devsel._host import no_commits, notes
 from devsel._workers.child import Child
 from devsel._workers.lifetime import describe_exit
 from devsel._workers.serve import serve

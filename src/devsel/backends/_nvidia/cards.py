@@ -47,9 +47,10 @@ def from_nvml(env: Environment) -> list[Card] | None:
     return nvml.in_time(_cards, env)
 
 
-def driver_release() -> int:
+def driver_release(env: Environment) -> int:
     """Such as 580. Call `from_nvml` first, which starts NVML."""
-    return int(nvml.text("nvmlSystemGetDriverVersion").partition(".")[0])
+    version = nvml.in_time(lambda: nvml.text("nvmlSystemGetDriverVersion"), env)
+    return int(version.partition(".")[0])
 
 
 def _cards() -> list[Card] | None:

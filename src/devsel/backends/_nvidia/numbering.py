@@ -82,7 +82,7 @@ def _without_mask(machine: list[Card], env: Environment) -> list[Device]:
     by_number = _pci_order_is_nvmls(machine, env)
     instances = shown(instance for card in machine for instance in card.instances or ())
     # An old driver shows a process the first MIG instance, and no other device at all.
-    one_only = bool(instances) and driver_release() < SEVERAL_INSTANCES
+    one_only = bool(instances) and driver_release(env) < SEVERAL_INSTANCES
     found, groups_seen = [], set()
     for card in machine:
         if card.instances == []:

@@ -10,6 +10,7 @@ import _thread
 import os
 import sys
 
+from devsel._host import no_commits
 from devsel._host.settings import no_answer, probe_timeout
 from devsel.backends import _c
 
@@ -94,12 +95,13 @@ def in_time(question: Callable[[], T], env: Environment) -> T:
             pending.release()
 
     pending.acquire()
-    try:
-        _thread.start_new_thread(ask, ())
-    except RuntimeError:  # No thread can be started, as when Python is exiting.
-        return question()
-    if not pending.acquire(timeout=probe_timeout(env)):
-        raise no_answer("NVIDIA's driver (NVML)", env)
+    with no_commits():  # NVML may call getenv, which can crash while another thread calls setenv.
+        try:
+            _thread.start_new_thread(ask, ())
+        except RuntimeError:  # No thread can be started, as when Python is exiting.
+            return question()
+        if not pending.acquire(timeout=probe_timeout(env)):
+            raise no_answer("NVIDIA's driver (NVML)", env)
     if errors:
         raise errors[0]
     return answers[0]
