@@ -1,5 +1,6 @@
 """`devsel run`, `devsel each` and pools on Windows."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -139,10 +140,12 @@ def test_the_third_ctrl_c_kills_copies_that_will_not_end(on):
     """)
     job = at_a_console(host, BIN / "devsel", "each", "cpu", "--", "python", script)
     (pid,) = unlabelled(job.stdout.readline())
-    # Windows joins two presses that come before the first has been handled.
+    # Windows joins two presses that come before the first has been handled. And a press too many
+    # may find Python exiting with no handler left, so that Wine ends it with status 0.
     while job.poll() is None:
         press_ctrl_c(job)
-        job.stdout.readline()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            job.wait(3)
     assert (job.wait(), "one more Ctrl-C kills them" in job.stderr.read()) == (130, True)
     eventually(lambda: not is_alive(pid))
 
