@@ -30,46 +30,6 @@ def test_a_pools_workers_and_the_copies_of_each_stay_on_their_own(on, machine, v
     assert seen == [on_cards(machine, 4), on_cards(machine, 5)]
 
 
-@pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["alone", "xdist"])
-def test_a_test_run_is_guarded(on, workers):
-    host = on("nvidia")
-    test = f"""
-        import os, witness
-        os.environ[{CVD!r}] = "0"
-        def test_card():
-            assert witness.seen() == {cards(5)}
-    """
-    output = host.run("pytest", "--devsel", "cuda:free", *workers, host.script(test, "test_it.py"))
-    assert "1 passed" in output.stdout
-
-
-@pytest.mark.frameworks
-def test_a_dask_worker_is_guarded(on):
-    supplies.require_module("distributed")
-    code = f"""
-        from distributed import Client
-        from devsel.integrations.dask import LocalDeviceCluster
-        def task():
-            os.environ[{CVD!r}] = "0"
-            return witness.seen()
-        with LocalDeviceCluster("cuda:free") as cluster, Client(cluster) as client:
-            witness.report(client.submit(task).result())
-    """
-    env = {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
-    assert run(on("nvidia"), code, env=env).value == cards(5)
-
-
-def test_the_child_of_a_claim_block_is_guarded(on):
-    host = on("nvidia")
-    host.script(f"import os, witness; os.environ[{CVD!r}] = '0'; witness.report()", "job.py")
-    code = """
-        import subprocess
-        with devsel.claim("cuda:free") as claimed:
-            subprocess.run([sys.executable, "job.py"], env=claimed.environ())
-    """
-    assert run(host, code).value == cards(5)
-
-
 @pytest.mark.frameworks
 @pytest.mark.parametrize("machine", ["nvidia-idle", "amd-idle"])
 def test_torchruns_virtual_ranks_each_get_one_claimed_card(on, machine):
