@@ -1,11 +1,13 @@
 """An inherited variable is read exactly as its runtime reads it, and no selection leaves it."""
 
+import itertools
 import os
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from masks import CVD, ORDER, ROCR, SYCL
 from rig.machines import MACHINES
 from support import case_id, cases
 
@@ -15,15 +17,29 @@ COMPARE = """
     listed = [witness.identify(device) for device in devsel.devices()[:-1]]
     witness.report([listed, sum(witness.seen().values(), [])])
 """
-SELECT = """
-    import sys, devsel, witness
+# Each selector is tried in a fork of its own, since a process can start a runtime only once.
+TRY_SELECTORS = """
+    import os, sys, devsel, witness
 
-    try:
-        devsel.use(sys.argv[1])
-    except devsel.NoDeviceError:
-        witness.report([])
-    else:
-        witness.report(sum(witness.seen().values(), []))
+    def try_selectors(selectors):
+        for selector in selectors:
+            if os.fork() == 0:
+                try:
+                    devsel.use(selector)
+                except devsel.DevselError as error:
+                    witness.report({"refusal": type(error).__name__, "message": str(error)})
+                else:
+                    witness.report(sum(witness.seen().values(), []))
+                os._exit(0)
+            assert os.wait()[1] == 0
+"""
+SELECT = f"""{TRY_SELECTORS}
+    try_selectors(sys.argv[1:])
+"""
+SELECT_EACH_LISTED = f"""{TRY_SELECTORS}
+    listed = devsel.devices("cuda")
+    try_selectors([*map(str, listed), f"cuda:{{listed[-1].index + 1 if listed else 0}}"])
+    witness.report([[witness.identify(device) for device in listed], witness.cuda()])
 """
 EXAMPLES = int(os.environ.get("MASK_EXAMPLES", 40))
 
@@ -34,10 +50,23 @@ def is_doubled(env):
     return "HIP_VISIBLE_DEVICES" not in env and lower and lower == env.get("CUDA_VISIBLE_DEVICES")
 
 
+def is_refusal(outcome):
+    return isinstance(outcome, dict) and outcome["refusal"] == "NoDeviceError"
+
+
 @pytest.mark.parametrize("case", cases("cuda_masks"), ids=case_id)
 def test_a_cuda_mask_is_read_as_the_driver_reads_it(on, case):
-    listed, seen = on(case["machine"]).python(COMPARE, env=case["env"]).value
+    """devsel asks libcuda what an odd mask shows, so the two lists alone would prove little.
+
+    Its own work is to number those devices, and to write a mask that shows each of them alone.
+    """
+    result = on(case["machine"]).python(SELECT_EACH_LISTED, env=case["env"])
+    *alone, beyond_the_last, (listed, seen) = result.values
     assert listed == seen
+    assert alone == [[device] for device in seen]
+    assert is_refusal(beyond_the_last)
+    if not seen:
+        assert f"{CVD}={case['env'][CVD]!r}" in beyond_the_last["message"]
     if case["shows"] is not None:
         cards = MACHINES[case["machine"]].nvidia
         assert listed == [(n if isinstance(n, str) else cards[n].uuid)[4:12] for n in case["shows"]]
@@ -104,28 +133,75 @@ def test_generated_masks_are_read_as_the_real_runtime_reads_them(on, machine, ma
     compare()
 
 
+SELECTORS = "0", "1", "2", "1,0", "all", "best", "count=2", "GPU-b", "0000:20:00.0"
+# The witness's names for the devices that have that start of a UUID, or that address.
+SECOND_NVIDIA_CARD = "b1d2e3f4", "11111111", "22222222"  # In MIG mode it has these two instances.
+NAMED = {
+    "GPU-b": (*SECOND_NVIDIA_CARD, "0000:03:00.0"),
+    "0000:20:00.0": (*SECOND_NVIDIA_CARD, "card4", "card4.0", "card4.1"),
+}
+
+
+def has_a_tile_twice(allocation):
+    """SYCL can show a tile twice, or beside its own card. No selection can pass that on."""
+    pairs = itertools.permutations(allocation, 2)
+    return any(part == whole or part.startswith(f"{whole}.") for whole, part in pairs)
+
+
+def right_outcomes(selector, allocation, env):
+    """Each list of devices that the selector may give. An empty one stands for a refusal."""
+    if selector == "all":
+        return [allocation]
+    if selector == "best":
+        return [[device] for device in allocation] or [[]]
+    if selector == "count=2":
+        return [allocation[:2] if len(allocation) >= 2 else []]
+    if selector in NAMED:
+        return [[device for device in allocation if device in NAMED[selector]]]
+    numbers = [int(number) for number in selector.split(",")]
+    if SYCL in env:  # Intel's runtime keeps its own order.
+        numbers.sort()
+    return [
+        [device for n in numbers for device in numbered[n]] if max(numbers) < len(numbered) else []
+        for numbered in numberings(allocation)
+    ]
+
+
+def numberings(allocation):
+    """A card's MIG instances have a number each or share one, by the driver and the mask."""
+    cards = itertools.groupby(allocation, lambda device: device in SECOND_NVIDIA_CARD or device)
+    return [[device] for device in allocation], [list(devices) for _, devices in cards]
+
+
 @pytest.mark.parametrize(
-    ("machine", "masks"),
+    ("machine", "masks", "roomy_mask"),
     [
-        *((f"nvidia-{kind}", CUDA_MASKS) for kind in ("mixed", "lost", "mig")),
-        ("amd", AMD_MASKS),
-        ("intel", INTEL_MASKS),
+        ("nvidia-mixed", CUDA_MASKS, {CVD: "1,2,0"}),
+        ("nvidia-lost", CUDA_MASKS, {CVD: "2,1", ORDER: "PCI_BUS_ID"}),
+        ("nvidia-mig", CUDA_MASKS, {CVD: "1,0"}),
+        ("amd", AMD_MASKS, {ROCR: "5,2,7"}),
+        ("intel", INTEL_MASKS, {SYCL: "level_zero:1,4,5"}),
     ],
     ids=["mixed", "lost", "mig", "amd", "intel"],
 )
-def test_no_selection_leaves_the_allocation(on, machine, masks):
+def test_no_selection_leaves_the_allocation(on, machine, masks, roomy_mask):
+    """Many generated masks leave no device, so every selector is also tried under a roomy one."""
     host = on(machine)
-    items = st.sampled_from(
-        ["0", "1", "2", "1,0", "all", "best", "count=2", "GPU-b", "0000:20:00.0"]
-    )
+
+    def check(env, selectors, layer):
+        allocation = [card for cards in host.witness(env=env).values() for card in cards]
+        outcomes = host.python(SELECT, *selectors, env=env | {"DEVSEL_LAYER": layer}).values
+        for selector, outcome in zip(selectors, outcomes, strict=True):
+            assert outcome, "a selection that succeeds shows some device"
+            seen = [] if is_refusal(outcome) else outcome
+            assert set(seen) <= set(allocation)
+            if not has_a_tile_twice(allocation):
+                assert seen in right_outcomes(selector, allocation, env), (selector, outcome)
 
     @settings(max_examples=EXAMPLES // 2)
-    @given(masks, items, st.sampled_from(["runtime", "driver"]))
-    def select(env, item, layer):
-        allocation = [card for cards in host.witness(env=env).values() for card in cards]
-        seen = host.python(SELECT, item, env=env | {"DEVSEL_LAYER": layer}).value
-        assert set(seen) <= set(allocation)
-        if item == "0" and machine != "nvidia-mig":
-            assert seen == allocation[:1]
+    @given(masks, st.sampled_from(SELECTORS), st.sampled_from(["runtime", "driver"]))
+    def check_generated(env, selector, layer):
+        check(env, [selector], layer)
 
-    select()
+    check(roomy_mask, SELECTORS, "runtime")
+    check_generated()
