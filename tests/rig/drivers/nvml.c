@@ -1,4 +1,8 @@
-/* A stand-in for libnvidia-ml.so.1. Like the real one, it ignores CUDA_VISIBLE_DEVICES. */
+/* A stand-in for libnvidia-ml.so.1. Like the real one, it ignores CUDA_VISIBLE_DEVICES.
+ *
+ * If $STANDIN_NVML_LOG names a file, each call appends a line to it: the function's name (for an
+ * ALIAS, its target's), then the index of the card, if the call is about one or its MIG device.
+ * No exported function calls another, so the log has only the program's own calls. */
 #include "nvidia_machine.h"
 #include <signal.h>
 #include <sys/stat.h>
@@ -25,13 +29,33 @@ static unsigned users;
 static int device_file = -1; /* Open while NVML has users. Its name is all that matters. */
 static bool was_shut_down;
 
-#define REQUIRE_STARTED \
+static char *log_path;
+
+__attribute__((constructor)) static void find_log(void) {
+    const char *path = getenv("STANDIN_NVML_LOG");
+    if (path) log_path = strdup(path);
+}
+
+static void record(const char *function, const Device *device) {
+    FILE *file = log_path ? (fopen)(log_path, "a") : NULL; /* on_windows.h's macro only reads. */
+    if (!file) return;
+    if (device) fprintf(file, "%s %u\n", function, (device->card ? device->card : device)->index);
+    else fprintf(file, "%s\n", function);
+    fclose(file);
+}
+
+#define RECORD(device) record(__func__, device)
+#define CHECK_STARTED \
     TAKE_TURN; \
     if (!users) return UNINITIALIZED
-#define REQUIRE_DEVICE \
-    REQUIRE_STARTED; \
+#define CHECK_DEVICE \
+    CHECK_STARTED; \
     if (!device) return INVALID_ARGUMENT; \
     if (device->lost) return GPU_IS_LOST
+
+/* Most exported functions begin with one of these. */
+#define REQUIRE_STARTED RECORD(NULL); CHECK_STARTED
+#define REQUIRE_DEVICE RECORD(device); CHECK_DEVICE
 
 static int give_text(const char *text, char *out, unsigned room) {
     if (strlen(text) >= room) return INSUFFICIENT_SIZE;
@@ -50,7 +74,7 @@ static void follow_changes(void) {
 
 /* The library */
 
-API int nvmlInitWithFlags(unsigned flags) {
+static int start(void) {
     TAKE_TURN;
     if (!users) {
         if (!read_machine()) return DRIVER_NOT_LOADED;
@@ -62,7 +86,9 @@ API int nvmlInitWithFlags(unsigned flags) {
     if (!users++) device_file = memfd_create("/dev/nvidiactl", MFD_CLOEXEC);
     return SUCCESS;
 }
-API int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+
+API int nvmlInitWithFlags(unsigned flags) { RECORD(NULL); return start(); }
+API int nvmlInit_v2(void) { RECORD(NULL); return start(); }
 ALIAS(nvmlInit, nvmlInit_v2);
 
 API int nvmlShutdown(void) {
@@ -74,6 +100,7 @@ API int nvmlShutdown(void) {
 }
 
 API const char *nvmlErrorString(int code) {
+    RECORD(NULL);
     switch (code) {
     case NOT_SUPPORTED: return "Not Supported";
     case DRIVER_NOT_LOADED: return "Driver Not Loaded";
@@ -90,6 +117,7 @@ API int nvmlSystemGetDriverVersion(char *out, unsigned room) {
 }
 
 API int nvmlSystemGetCudaDriverVersion_v2(int *version) {
+    RECORD(NULL);
     *version = 13000;
     return SUCCESS;
 }
@@ -140,13 +168,18 @@ API int nvmlDeviceGetIndex(Device *device, unsigned *index) {
     return SUCCESS;
 }
 
-API int nvmlDeviceGetPciInfo_v3(Device *device, PciInfo *info) {
-    REQUIRE_DEVICE;
+static int give_pci_info(Device *device, PciInfo *info) {
+    CHECK_DEVICE;
     if (machine.is_orin) return NOT_SUPPORTED;
     *info = (PciInfo){.bus = device->bus, .id = 0x233010de};
     snprintf(info->short_address, sizeof info->short_address, "0000:%02X:00.0", device->bus & 0xff);
     snprintf(info->address, sizeof info->address, "00000000:%02X:00.0", device->bus);
     return SUCCESS;
+}
+
+API int nvmlDeviceGetPciInfo_v3(Device *device, PciInfo *info) {
+    RECORD(device);
+    return give_pci_info(device, info);
 }
 
 API int nvmlDeviceGetCudaComputeCapability(Device *device, int *major, int *minor) {
@@ -218,19 +251,25 @@ API int nvmlDeviceGetGpuInstanceId(Device *device, unsigned *id) {
 
 /* Load */
 
-API int nvmlDeviceGetMemoryInfo(Device *device, Memory *memory) {
-    REQUIRE_DEVICE;
+static int give_memory(Device *device, Memory *memory) {
+    CHECK_DEVICE;
     if (device->unified) return NOT_SUPPORTED;
     Bytes used = used_bytes(device) + device->reserved * MIB;
     *memory = (Memory){device->total * MIB, device->total * MIB - used, used};
     return SUCCESS;
 }
 
+API int nvmlDeviceGetMemoryInfo(Device *device, Memory *memory) {
+    RECORD(device);
+    return give_memory(device, memory);
+}
+
 API int nvmlDeviceGetMemoryInfo_v2(Device *device, Memory2 *out) {
+    RECORD(device);
     if (machine.release < FIRST_RELEASE_WITH_MEMORY_2) return FUNCTION_NOT_FOUND;
     if (out->version != (sizeof *out | 2 << 24)) return ARGUMENT_VERSION_MISMATCH;
     Memory memory = {0};
-    int status = nvmlDeviceGetMemoryInfo(device, &memory);
+    int status = give_memory(device, &memory);
     if (status) return status;
     Bytes reserved = device->reserved * MIB;
     *out = (Memory2){out->version, memory.total, reserved, memory.free, memory.used - reserved};
@@ -308,17 +347,29 @@ API int nvmlDeviceGetNvLinkRemoteDeviceType(Device *device, unsigned link, unsig
 
 API int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device *device, unsigned link, PciInfo *info) {
     REQUIRE_DEVICE;
-    return nvmlDeviceGetPciInfo_v3(machine.cards[LAST_LINK - link], info);
+    return give_pci_info(machine.cards[LAST_LINK - link], info);
 }
 
 /* torch and monitoring tools also ask for these. */
 
-#define UNSUPPORTED(name) API int nvmlDeviceGet##name(void) { return NOT_SUPPORTED; }
+API int nvmlDeviceGetHandleByPciBusId_v2(void) { RECORD(NULL); return NOT_SUPPORTED; }
+
+#define UNSUPPORTED(name) \
+    API int nvmlDeviceGet##name(Device *device) { RECORD(device); return NOT_SUPPORTED; }
+UNSUPPORTED(ClockInfo)
+UNSUPPORTED(DecoderUtilization)
+UNSUPPORTED(DisplayActive)
+UNSUPPORTED(DisplayMode)
+UNSUPPORTED(DriverModel_v2)
+UNSUPPORTED(EncoderUtilization)
 UNSUPPORTED(EnforcedPowerLimit)
 UNSUPPORTED(FanSpeed)
 UNSUPPORTED(GpuFabricInfoV)
-UNSUPPORTED(HandleByPciBusId_v2)
+UNSUPPORTED(MaxClockInfo)
+UNSUPPORTED(PcieThroughput)
+UNSUPPORTED(PersistenceMode)
 UNSUPPORTED(PowerManagementLimit)
 UNSUPPORTED(PowerUsage)
 UNSUPPORTED(Temperature)
 UNSUPPORTED(TemperatureV)
+UNSUPPORTED(TotalEccErrors)
