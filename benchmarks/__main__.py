@@ -15,7 +15,6 @@ import workload
 
 PARTS = {
     "start": speed.start,
-    "profile": speed.profile,
     "peers": speed.peers,
     "placement": placement.table,
     "memory": speed.memory,

@@ -11,6 +11,9 @@ from rig.machines import MACHINES
 
 HERE = Path(__file__).parent
 PAIRS = 61
+_ORDINARY_IMPORTS = (
+    "import argparse, ctypes, dataclasses, json, logging, pathlib, subprocess, threading, typing"
+)
 
 # Each peer takes the freest card, in the way that its own documentation shows.
 _SET = (
@@ -45,6 +48,11 @@ def on(machine):
 
 def python(code="pass", **variables):
     return [sys.executable, "-c", code], variables
+
+
+def ordinary(code="pass", **variables):
+    """A script that imports what most real ones do, and then runs `code`."""
+    return python(f"{_ORDINARY_IMPORTS}; {code}", **variables)
 
 
 def compare(host, job, base=None, pairs=PAIRS):
