@@ -319,8 +319,8 @@ def measure(arguments):
     with devsel.claim("cuda:reserve=1G"):  # It makes the directory, and imports the rest.
         free = free_gibibytes()
     if arguments.control:
-        reserve = sys.modules["devsel._claims.reserve"]
-        reserve.has_room_still, reserve.has_claim_come = lambda *_: True, lambda *_: False
+        taking = sys.modules["devsel._claims.taking"]
+        taking.has_room_still, taking.has_claim_come = lambda *_: True, lambda *_: False
     supervisor = Supervisor(arguments)
     supervisor.run()
     if failed := supervisor.counts["failed"]:

@@ -2,8 +2,13 @@
 
 import devsel
 from devsel import Device, Placement
-from devsel._plan import Owner, Plan
-from devsel._selector import parse
+from devsel._config.settings import Settings
+from devsel._plan.plan import Owner, Plan
+from devsel._resolver.acquire import acquire
+from devsel._resolver.machine import Machine
+from devsel._resolver.request import Request
+from devsel._selector.parse import parse
+from devsel.backends._registry import Backends
 
 
 def card(index, *, name="Card", total_memory=None, integrated=None, **placement):
@@ -49,12 +54,12 @@ def plan(
 ):
     devices = devices or [card(0), card(1)]
     return Plan(
-        devices=devices,
-        torch_names=[f"paper:{number}" for number in range(len(devices))],
+        devices=tuple(devices),
+        torch_names=tuple(f"paper:{number}" for number in range(len(devices))),
         backend_variables={"PAPER": "0,1", "JAX_PLATFORMS": None},
         changes={"PAPER": "0,1"} | ({"DEVSEL": child_selector} if child_selector else {}),
         layer=layer,
-        leases=leases,
+        leases=tuple(leases),
         owner=Owner(key, has_pick=has_pick, rank_tag=rank_tag, is_private=is_private),
     )
 
@@ -78,3 +83,9 @@ class Paper(devsel.Backend):
 
     def selected_order(self, devices, env):
         return sorted(devices, key=lambda device: device.index) if self.sorts else list(devices)
+
+
+def look(selector, env, **options):
+    """The grant on a machine that has only paper, whatever this one has."""
+    backends = Backends(Paper(**options))
+    return acquire(Request.to_look(selector, Settings({}), backends), Machine(env, backends))

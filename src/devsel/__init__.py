@@ -3,8 +3,10 @@
 PYTEST_DONT_REWRITE, since the start-up hook imports this before pytest could.
 """
 
-from _devsel_interrupts import Deferral as _Deferral
-from devsel import _process
+import importlib
+from typing import TYPE_CHECKING
+
+from _devsel_hook.interrupts import Deferral
 from devsel._device import Device, Load, Placement, Process
 from devsel._errors import (
     BusyError,
@@ -14,6 +16,7 @@ from devsel._errors import (
     TooLateError,
     WorkerError,
 )
+from devsel._process import startup
 from devsel.backends import Backend, register_backend
 
 __version__ = "0.2.0"
@@ -41,27 +44,20 @@ __all__ = [
     "use",
 ]
 
-# `typing` costs as much as starting Python, so no module on the way to a selection imports it.
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from devsel._api import claim, current, devices, loads, resolve, use
+    from devsel._launch.on import on
+    from devsel._launch.pool import DevicePoolExecutor
     from devsel._selection import Selection
-    from devsel._workers.call import on
-    from devsel._workers.pool import DevicePoolExecutor
 else:
 
     def __getattr__(name: str) -> object:
         """The names above are imported on first use, since DEVSEL needs none of them."""
         if name not in __all__:
             raise AttributeError(f"module 'devsel' has no attribute {name!r}")
-        with _Deferral():
-            if name == "DevicePoolExecutor":
-                from devsel._workers import pool as home
-            elif name == "on":
-                from devsel._workers import call as home
-            else:
-                from devsel import _api as home
-        globals()[name] = getattr(home, name)
+        home = {"on": "_launch.on", "DevicePoolExecutor": "_launch.pool"}.get(name, "_api")
+        with Deferral():
+            globals()[name] = getattr(importlib.import_module(f"devsel.{home}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:
@@ -69,4 +65,4 @@ else:
 
 
 # Last, because an outside backend that DEVSEL names imports the names above.
-_process.on_import()
+startup.on_import()

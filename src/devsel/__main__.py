@@ -1,3 +1,3 @@
-from devsel._cli import main
+from devsel._cli.main import main
 
 raise SystemExit(main())

@@ -1,27 +1,20 @@
 """The public functions."""
 
-from __future__ import annotations
-
-from _devsel_interrupts import Deferral
-from devsel import _host, _resolver
-from devsel._claims.blocks import Blocks, Caller
-from devsel._device import shown
+from devsel import _report
+from devsel._config.settings import Layer, Settings
+from devsel._device import Device, Load, shown
 from devsel._errors import NoDeviceError
-from devsel._host.settings import Settings
-from devsel._process import keep, report
-from devsel._process.apply import context_for_others
+from devsel._os.environ import environment
+from devsel._plan.plan import Plan
+from devsel._process import in_force
+from devsel._process.claiming import Claiming
+from devsel._process.others import grant_for_others, machine_for_others
 from devsel._process.use import use_in_this_process
-from devsel._resolver.request import Request
+from devsel._resolver.acquire import find_devices
+from devsel._resolver.machine import Machine
+from devsel._resolver.request import Request, Wanted
 from devsel._selection import Selection, plan_of
 from devsel.backends._visit import Visit
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devsel._claims.claim import Claim
-    from devsel._device import Device, Load
-    from devsel._host.settings import Layer
-    from devsel._plan import Plan
-    from devsel._resolver.request import Context, Purpose
 
 _last_in_force: Selection | None = None
 
@@ -47,17 +40,15 @@ def use(
     bind_cpus: run on the CPUs near the device.
     respawn: False never restarts. True restarts despite threads, children or a used stdin.
     """
-    env = _host.environment()
-    settings = Settings(env, wait=wait, layer=layer, bind_cpus=bind_cpus, respawn=respawn)
-    with Deferral(), Visit():
-        return _in_force(use_in_this_process(selector, default, settings, hide=hide))
+    settings = Settings(environment(), wait=wait, layer=layer, bind_cpus=bind_cpus, respawn=respawn)
+    return _selection_of(use_in_this_process(selector, default, settings, hide=hide))
 
 
 def current() -> Selection | None:
     """The selection in force, made by `use`, DEVSEL or a parent. None if there is none."""
-    with Deferral():
-        plan = keep.current()
-    return _in_force(plan) if plan else None
+    with Visit():
+        plan = in_force.current()
+    return _selection_of(plan) if plan else None
 
 
 def devices(selector: object = None) -> list[Device]:
@@ -65,93 +56,52 @@ def devices(selector: object = None) -> list[Device]:
 
     A backend without devices gives an empty list, and one whose driver is broken a warning too.
     """
-    with Deferral(), Visit():
-        return _find(selector, context_for_others())
+    with Visit():
+        return _find(selector, machine_for_others())
 
 
 def loads(selector: object = None) -> dict[Device, Load]:
     """How busy each of `devices(selector)` is now, in the same order."""
-    with Deferral(), Visit():
-        context = context_for_others()
-        found = _find(selector, context)
-        measured = context.inventory.loads(found)
+    with Visit():
+        machine = machine_for_others()
+        found = _find(selector, machine)
+        measured = machine.inventory.loads(found)
     return {device: measured[device] for device in found}
 
 
 def resolve(selector: object, *, layer: Layer | None = None) -> Selection:
     """What `selector` comes to now, with nothing applied and nothing claimed."""
-    with Deferral():
-        selection, _ = _select(selector, "look", Settings(_host.environment(), layer=layer))
-    return selection
+    request = Request.to_look(selector, Settings(environment(), layer=layer))
+    return Selection(grant_for_others(request).plan)
 
 
-def claim(selector: object, *, wait: float | None = None, layer: Layer | None = None) -> _Claiming:
+def claim(selector: object, *, wait: float | None = None, layer: Layer | None = None) -> Claiming:
     """Claim devices for a `with` block, which gets their Selection. This process is untouched."""
-    return _Claiming(selector, wait, layer)
+
+    def request() -> Request:
+        settings = Settings(environment(), wait=wait, layer=layer)
+        return Request(Wanted.read(selector), settings, locking="if possible")
+
+    return Claiming(request)
 
 
-def _find(selector: object, context: Context) -> list[Device]:
-    settings = Settings(context.current_env)
+def _find(selector: object, machine: Machine) -> list[Device]:
+    settings = Settings(machine.current_env)
     if selector is None:
-        found = shown(context.inventory.everything())
+        found = shown(machine.inventory.everything())
     else:
         try:
-            return _resolver.find_devices(Request(selector, "look", settings), context)
+            return find_devices(Request.to_look(selector, settings), machine)
         except NoDeviceError:
             found = []
-    report.warn(context.inventory.problems.values())
+    _report.warn(machine.inventory.problems.values())
     return found
 
 
-def _in_force(plan: Plan) -> Selection:
+def _selection_of(plan: Plan) -> Selection:
     """The same object for as long as the plan is the same, so that `use() is current()`."""
     global _last_in_force
     selection = _last_in_force
     if selection is None or plan_of(selection) is not plan:
         selection = _last_in_force = Selection(plan)
     return selection
-
-
-class _Claiming:
-    """Threads and tasks may enter one of these at the same time, and each gets its own claim."""
-
-    def __init__(self, selector: object, wait: float | None, layer: Layer | None) -> None:
-        self._selector = selector
-        self._wait = wait
-        self._layer = layer
-        self._blocks = Blocks()
-
-    def __enter__(self) -> Selection:
-        settings = Settings(_host.environment(), wait=self._wait, layer=self._layer)
-        caller, has_begun = Caller(), False
-        try:
-            with Deferral():
-                selection, claim = _select(self._selector, "claim", settings)
-                self._blocks.begin(caller, claim)
-                has_begun = True
-            return selection
-        except BaseException:  # Python will not call `__exit__`.
-            if has_begun:
-                self._blocks.end(caller)
-            raise
-
-    def __exit__(self, *error: object) -> None:
-        has_ended = False
-        try:
-            with Deferral():
-                self._blocks.end(Caller())
-                has_ended = True
-        finally:
-            if not has_ended:  # A signal has come before the deferral could begin.
-                self._blocks.end(Caller())
-
-
-def _select(
-    selector: object, purpose: Purpose, settings: Settings
-) -> tuple[Selection, Claim | None]:
-    """Resolve and report a request that leaves this process as it is."""
-    context = context_for_others()
-    with _resolver.resolve(Request(selector, purpose, settings), context) as outcome:
-        report.warn(outcome.warnings)
-        report.log_selection(outcome.selector, outcome.plan, outcome.rank, settings)
-        return Selection(outcome.plan), outcome.hand_over_claim()

@@ -1,40 +1,54 @@
-"""A device, where it sits in the machine, and how loaded it is."""
+"""A device, where it sits in the machine, and how loaded it is.
 
-from __future__ import annotations
+Pickles name this module and these fields, so a field may be added but never renamed.
+"""
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any, ClassVar, Literal, TypeAlias
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal, TypeAlias, TypeVar
 
-    Kind: TypeAlias = Literal["gpu", "cpu", "accelerator"]
-    State: TypeAlias = Literal["shown", "nested", "spare", "lost"]
-    # What keeps a job from claiming a device: another's claim, others' reservations, a job that
-    # has waited longer for it, or a lock file that cannot be used.
-    Obstacle: TypeAlias = Literal["claimed", "reserved", "queued", "unusable"]
+from devsel._old_pickles import Site as Site  # Old pickles look for it here, so keep it.
+from devsel._text import is_number
+
+Kind: TypeAlias = Literal["gpu", "cpu", "accelerator"]
+Presence: TypeAlias = Literal["shown", "nested", "spare", "lost"]
+# What keeps a job from claiming a device: another's claim, others' reservations, a job that has
+# waited longer for it, or a lock file that cannot be used.
+Obstacle: TypeAlias = Literal["claimed", "reserved", "queued", "unusable"]
+
+V = TypeVar("V", bound="_Value")
 
 KINDS: tuple[Kind, ...] = ("gpu", "cpu", "accelerator")
 
 
 class _Value:
-    """A record whose fields are set once. Importing `dataclasses` costs as much as Python does."""
+    """Its fields are set once, and it compares, hashes and prints by them.
+
+    A NamedTuple could not open older pickles, and four dataclasses would slow every selection.
+    """
 
     _fields: ClassVar[tuple[str, ...]]
 
-    # Hidden from mypy, which would otherwise accept an assignment to any name.
-    if not TYPE_CHECKING:
+    if not TYPE_CHECKING:  # Or mypy would accept an assignment to any name.
 
         def __setattr__(self, name: str, value: object) -> None:
             if name in self.__dict__ or name not in self._fields:
                 raise AttributeError(f"a {type(self).__name__} cannot be changed")
             self.__dict__[name] = value
 
-    def __repr__(self) -> str:
-        return self._spell(self._fields)
+    def __eq__(self, other: object) -> bool:
+        return vars(self) == vars(other) if type(self) is type(other) else NotImplemented
 
-    def _spell(self, names: Iterable[str]) -> str:
-        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
-        return f"{type(self).__name__}({fields})"
+    def __hash__(self) -> int:
+        return hash(tuple(getattr(self, name) for name in self._fields))
+
+    def __repr__(self) -> str:
+        shown = (name for name in self._fields if name not in ("arch", "placement"))
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+
+
+def replace(value: V, **changes: object) -> V:
+    """A copy with other values for some fields."""
+    return type(value)(**vars(value) | changes)
 
 
 class Placement(_Value):
@@ -54,7 +68,6 @@ class Placement(_Value):
     group: for the backend's own use: one process can have only one device of a group.
     """
 
-    __module__ = "devsel"
     _fields = ("card", "part", "kind", "state", "fault", "label", "alias", "entry", "group")
 
     def __init__(
@@ -63,22 +76,22 @@ class Placement(_Value):
         part: str = "",
         *,
         kind: Kind = "gpu",
-        state: State = "shown",
+        state: Presence = "shown",
         fault: str = "",
         label: str = "",
         alias: tuple[int, int] | None = None,
         entry: str = "",
         group: str = "",
     ) -> None:
-        self.card = card
-        self.part = part
-        self.kind: Kind = kind
-        self.state: State = state
-        self.fault = fault
-        self.label = label
-        self.alias = alias
-        self.entry = entry
-        self.group = group
+        self.card: Final = card
+        self.part: Final = part
+        self.kind: Final = kind
+        self.state: Final = state
+        self.fault: Final = fault
+        self.label: Final = label
+        self.alias: Final = alias
+        self.entry: Final = entry
+        self.group: Final = group
 
 
 class Device(_Value):
@@ -87,9 +100,18 @@ class Device(_Value):
     `arch` is the architecture as the vendor's compiler spells it, such as sm_90, gfx942 or pvc.
     """
 
-    __module__ = "devsel"
-    _facts = ("backend", "index", "subindex", "name", "uuid", "pci", "total_memory", "integrated")
-    _fields = (*_facts, "arch", "placement")
+    _fields = (
+        "backend",
+        "index",
+        "subindex",
+        "name",
+        "uuid",
+        "pci",
+        "total_memory",
+        "integrated",
+        "arch",
+        "placement",
+    )
 
     def __init__(
         self,
@@ -105,18 +127,17 @@ class Device(_Value):
         arch: str | None = None,
         placement: Placement | None = None,
     ) -> None:
-        self.backend = backend
-        self.index = index
-        self.subindex = subindex
-        self.name = name
-        self.uuid = uuid
-        self.pci = pci
-        self.total_memory = total_memory
-        self.integrated = integrated
-        self.arch = arch
-        self.placement = placement or Placement(
-            uuid or pci or str(index), "" if subindex is None else str(subindex)
-        )
+        self.backend: Final = backend
+        self.index: Final = index
+        self.subindex: Final = subindex
+        self.name: Final = name
+        self.uuid: Final = uuid
+        self.pci: Final = pci
+        self.total_memory: Final = total_memory
+        self.integrated: Final = integrated
+        self.arch: Final = arch
+        part = "" if subindex is None else str(subindex)
+        self.placement: Final = placement or Placement(uuid or pci or str(index), part)
 
     def __str__(self) -> str:
         if self.backend == "cpu":
@@ -124,9 +145,6 @@ class Device(_Value):
         if self.subindex is None:
             return f"{self.backend}:{self.index}"
         return f"{self.backend}:{self.index}.{self.subindex}"
-
-    def __repr__(self) -> str:
-        return self._spell(self._facts)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Device):
@@ -136,28 +154,20 @@ class Device(_Value):
     def __hash__(self) -> int:
         return hash(identity(self))
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds a `Site` in place of the newer fields, so every release can load it."""
-        state = self.__dict__ | {"_site": Site.of(self)}
-        del state["arch"], state["placement"]
-        return state
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        site: Site = self.__dict__.pop("_site")
-        self.arch = site.arch
-        self.placement = site.placement(self.backend, self.subindex)
+        if site := state.pop("_site", None):
+            state |= {"arch": site.arch, "placement": Placement(**site.placement_fields(state))}
+        vars(self).update(state)
 
 
 class Process(_Value):
     """A process that computes on a device, and the bytes that it holds there."""
 
-    __module__ = "devsel"
     _fields = ("pid", "memory")
 
     def __init__(self, pid: int, *, memory: int | None = None) -> None:
-        self.pid = pid
-        self.memory = memory
+        self.pid: Final = pid
+        self.memory: Final = memory
 
 
 class Load(_Value):
@@ -167,11 +177,15 @@ class Load(_Value):
     why the device may be busier than it looks, and a pick that takes the device warns with it.
     """
 
-    __module__ = "devsel"
-    _figures = ("free_memory", "used_memory", "utilization", "processes")
-    _fields = (*_figures, "exclusive", "prohibited", "caveat")
-
-    caveat: str | None = None  # For a pickle that has none.
+    _fields = (
+        "free_memory",
+        "used_memory",
+        "utilization",
+        "processes",
+        "exclusive",
+        "prohibited",
+        "caveat",
+    )
 
     def __init__(
         self,
@@ -184,95 +198,22 @@ class Load(_Value):
         prohibited: bool = False,
         caveat: str | None = None,
     ) -> None:
-        self.free_memory = free_memory
-        self.used_memory = used_memory
-        self.utilization = utilization
-        self.processes = None if processes is None else tuple(processes)
-        self.exclusive = exclusive
-        self.prohibited = prohibited
-        self.caveat = caveat
+        self.free_memory: Final = free_memory
+        self.used_memory: Final = used_memory
+        self.utilization: Final = utilization
+        self.processes: Final = None if processes is None else tuple(processes)
+        self.exclusive: Final = exclusive
+        self.prohibited: Final = prohibited
+        self.caveat: Final = caveat
 
-    def __repr__(self) -> str:
-        return self._spell(self.__getstate__())
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A load without a caveat is pickled and printed just as in release 0.1.0."""
-        return {name: value for name, value in vars(self).items() if name != "caveat" or value}
-
-
-class Site:
-    """A Placement as pickles and records store it. Its name, module and fields cannot change.
-
-    `role` is the state, with "tile" for "nested". `note` is a lost device's fault, and any other
-    device's label. `arch` is here because release 0.1.0 accepts new fields nowhere else.
-    """
-
-    arch: str | None = None  # For the pickles of that release.
-
-    def __init__(
-        self,
-        *,
-        card: str,
-        part: str,
-        entry: str,
-        place: tuple[int, int] | None,
-        role: str,
-        note: str,
-        group: str,
-        arch: str | None,
-    ) -> None:
-        self.card = card
-        self.part = part
-        self.entry = entry
-        self.place = place
-        self.role = role
-        self.note = note
-        self.group = group
-        self.arch = arch
-        self.key = _hardware_key(card, part)
-
-    @classmethod
-    def of(cls, device: Device) -> Site:
-        placement = device.placement
-        return cls(
-            card=placement.card,
-            part=placement.part,
-            entry=placement.entry,
-            place=part_number(device),
-            role="tile" if placement.state == "nested" else placement.state,
-            note=placement.fault if placement.state == "lost" else placement.label,
-            group=placement.group,
-            arch=device.arch,
-        )
-
-    def placement(self, backend: str, subindex: int | None) -> Placement:
-        """The placement of the stored device that has this backend and subindex."""
-        state = _STATE_OF_ROLE[self.role]
-        return Placement(
-            self.card,
-            self.part,
-            # The kind is not stored, but for a non-GPU it is the label or the backend's name.
-            kind=next((kind for kind in KINDS if kind in (self.note, backend)), "gpu"),
-            state=state,
-            fault=self.note if state == "lost" else "",
-            label="" if state == "lost" else self.note,
-            alias=self.place if subindex is None else None,
-            entry=self.entry,
-            group=self.group,
-        )
-
-
-_STATE_OF_ROLE: dict[str, State] = {
-    "shown": "shown",
-    "tile": "nested",
-    "spare": "spare",
-    "lost": "lost",
-}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"caveat": None} | state)  # Older pickles may lack it.
 
 
 def identity(device: Device) -> tuple[str, str]:
     """The backend and the hardware, which name a device alike in every process."""
-    return device.backend, _hardware_key(device.placement.card, device.placement.part)
+    card, part = device.placement.card, device.placement.part
+    return device.backend, f"{card}+{part}" if part else card
 
 
 def covers(whole: Device, part: Device) -> bool:
@@ -291,22 +232,6 @@ def part_number(device: Device) -> tuple[int, int] | None:
     return device.placement.alias if device.subindex is None else (device.index, device.subindex)
 
 
-def relisted(device: Device, index: int, subindex: int | None, placement: Placement) -> Device:
-    """The same hardware under other numbers, as when it is listed inside a mask."""
-    return Device(
-        device.backend,
-        index,
-        subindex=subindex,
-        name=device.name,
-        uuid=device.uuid,
-        pci=device.pci,
-        total_memory=device.total_memory,
-        integrated=device.integrated,
-        arch=device.arch,
-        placement=placement,
-    )
-
-
 def shown(devices: Iterable[Device]) -> list[Device]:
     """Those that the runtime lists."""
     return [device for device in devices if device.placement.state == "shown"]
@@ -319,5 +244,7 @@ def by_backend(devices: Iterable[Device]) -> dict[str, list[Device]]:
     return groups
 
 
-def _hardware_key(card: str, part: str) -> str:
-    return f"{card}+{part}" if part else card
+def capability(arch: str | None) -> int | None:
+    """NVIDIA's compute capability in tenths, such as 86 for sm_86. None for any other name."""
+    prefix, _, digits = (arch or "").partition("_")
+    return int(digits) if prefix == "sm" and is_number(digits) else None

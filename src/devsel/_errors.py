@@ -1,10 +1,14 @@
 """The errors. Each message says what was asked, what exists and what to do."""
 
+from typing import TypeAlias, TypeVar
+
+Finding: TypeAlias = tuple[str, str]  # What is wrong, and the fix.
+
 
 class DevselError(Exception):
     """The base of every error that devsel raises."""
 
-    __module__ = "devsel"
+    __module__ = "devsel"  # So that a traceback shows the name by which to catch it.
     _exit_status = 1
 
 
@@ -39,3 +43,18 @@ class WorkerError(DevselError, RuntimeError):
     """The process for a pool's task, or for a call under `on`, died or could not start."""
 
     __module__ = "devsel"
+
+
+E = TypeVar("E", bound=DevselError)
+
+
+def with_fix(kind: type[E], problem: str, fix: str) -> E:
+    """An error that `devsel doctor` can show as a finding."""
+    error = kind(f"{problem}. {fix}")
+    vars(error)["_finding"] = problem, fix
+    return error
+
+
+def finding_in(error: DevselError, general_fix: str) -> Finding:
+    finding: Finding = vars(error).get("_finding", (str(error), general_fix))
+    return finding

@@ -1,7 +1,5 @@
 """What `Selection.memory` returns. Pickles name this module, so the class has to stay in it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

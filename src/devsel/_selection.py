@@ -1,28 +1,25 @@
-"""The public face of a plan."""
-
-from __future__ import annotations
+"""The public face of a plan. Pickles name this module."""
 
 import os
+from typing import Any
 
-from _devsel_interrupts import Deferral
-from devsel import _host, _plan
+from devsel import _old_pickles
+from devsel._cluster.ranks import local_rank
+from devsel._config.settings import Settings
+from devsel._device import Device
 from devsel._errors import NoDeviceError
-from devsel._host.ranks import local_rank
+from devsel._frameworks import memory
+from devsel._frameworks.devices import to_dpctl, to_jax, to_torch
+from devsel._memory import Memory
+from devsel._os.environ import environment
+from devsel._plan import handover, record
+from devsel._plan.plan import Plan
 from devsel._text import listed
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from devsel._device import Device
-    from devsel._memory import Memory
-    from devsel._plan import Plan
+from devsel.backends._visit import Visit
 
 
 class Selection:
     """Chosen devices. `use`, `resolve`, `claim` and `current` make these; programs do not."""
-
-    __module__ = "devsel"
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -61,50 +58,37 @@ class Selection:
 
     def environ(self) -> dict[str, str]:
         """A whole environment that puts a child process on these devices."""
-        return _host.with_changes(_host.environment(), self._plan.variables_to_write())
+        env = environment()
+        return handover.launch(self._plan, env, Settings(env)).env_alone()
 
     def to_torch(self) -> Any:
         """`device` as a `torch.device`, made torch's current one."""
-        from devsel._frameworks import to_torch
-
-        return to_torch(self.device, _host.environment())
+        return to_torch(self.device, environment())
 
     def to_dpctl(self) -> Any:
         """`device` as a `dpctl.SyclDevice`."""
-        from devsel._frameworks import to_dpctl
-
-        return to_dpctl(self.device, _host.environment())
+        return to_dpctl(self.device, environment())
 
     def to_jax(self) -> Any:
         """`device` as a `jax.Device`."""
-        from devsel._frameworks import to_jax
-
-        return to_jax(self.device, _host.environment())
+        return to_jax(self.device, environment())
 
     def memory(self) -> Memory:
         """The memory of `device` in bytes: the driver's figures, and torch's for this process."""
-        from devsel._frameworks.memory import measure
-
-        with Deferral():
-            return measure(self.device, _host.environment())
+        with Visit():
+            return memory.measure(self.device, environment())
 
     def synchronize(self) -> None:
         """Wait until torch's work on `device` is done."""
-        from devsel._frameworks.memory import synchronize
-
-        synchronize(self.device, _host.environment())
+        memory.synchronize(self.device, environment())
 
     def empty_cache(self) -> None:
         """Have torch give back the memory that it has cached and does not use."""
-        from devsel._frameworks.memory import empty_cache
-
-        empty_cache(self.device, _host.environment())
+        memory.empty_cache(self.device, environment())
 
     def reset_peak_memory(self) -> None:
         """Start the peaks of `memory()` again from the present figures."""
-        from devsel._frameworks.memory import reset_peaks
-
-        reset_peaks(self.device, _host.environment())
+        memory.reset_peaks(self.device, environment())
 
     def __str__(self) -> str:
         return listed(self._plan.devices)
@@ -121,14 +105,14 @@ class Selection:
         return hash(self._plan.devices)
 
     def __getstate__(self) -> dict[str, Any]:
-        return _plan.encode(self._plan) | {"_devices": self.devices}
+        return record.encode(self._plan) | {"_devices": self.devices}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._plan = _plan.decode(state)
+        self._plan = record.decode(_old_pickles.SELECTION_DEFAULTS | state)
 
     def _seated(self) -> Plan:
         """A launcher may fork its ranks after selecting, so the rank is looked up at each use."""
-        return self._plan if self._plan.seat else self._plan.seen_by(local_rank(os.environ))
+        return self._plan if self._plan.seated else self._plan.seen_by(local_rank(os.environ))
 
 
 def plan_of(selection: Selection) -> Plan:

@@ -1,12 +1,8 @@
 """Small pieces of wording that errors, warnings and tables share."""
 
-from __future__ import annotations
-
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from collections.abc import Iterable
+from contextlib import suppress
 
 C_SPACE = " \t\n\v\f\r"  # What a C parser takes for space.
 
@@ -53,7 +49,5 @@ def say(message: str) -> None:
 def flush_output() -> None:
     """Flush the standard streams, of which any may be closed, missing, or unable to flush."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        try:
+        with suppress(AttributeError, OSError, ValueError):
             stream.flush()  # type: ignore[union-attr]
-        except (AttributeError, OSError, ValueError):
-            pass

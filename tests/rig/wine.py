@@ -68,8 +68,9 @@ def install_packages(prefix):
     platform = "--only-binary=:all:", "--platform=win_amd64", f"--python-version={PYTHON}"
     subprocess.run([*linux_pip, "download", "-d", folder, *platform, wheel, *PACKAGES], check=True)
     pip = r"C:\venv\Scripts\python.exe", "-m", "pip", "--isolated", "install", "-q", "--no-index"
-    wine(prefix, *pip, "--find-links", r"C:\wheels", "devsel", *PACKAGES)
+    # In this order, a prefix that has an earlier build also gets any new dependency.
     wine(prefix, *pip, "--find-links", r"C:\wheels", "--force-reinstall", "--no-deps", "devsel")
+    wine(prefix, *pip, "--find-links", r"C:\wheels", "devsel", *PACKAGES)
 
 
 def main(*arguments):

@@ -8,13 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devsel import Device, Load, Placement, Selection
-from devsel._host import notes, with_changes
-from devsel._host.ranks import Rank
-from devsel._plan import decode, encode, has_damaged_record, last_plan, recorded_plan
-from made_up import card, plan, tile
+from _devsel_hook import notes
+from devsel import Device, Placement, Selection
+from devsel._cluster.ranks import Rank
+from devsel._os.environ import with_changes
+from devsel._plan import codec
+from devsel._plan.handover import variables_for
+from devsel._plan.record import confirmed_plan, encode, is_damaged, plan_in_scope
+from devsel.backends._registry import Backends
+from made_up import Paper, card, plan, tile
 
-# A record in the form that release 0.1.0 writes. system/test_releases.py runs the release itself.
+# A record in the form that release 0.2.0 writes. test_releases.py runs the release itself.
 RELEASED = {
     "_devices": [
         (
@@ -37,6 +41,7 @@ RELEASED = {
                 "note": "tile",
                 "group": "",
                 "key": "0000:1c:00.0+1",
+                "arch": "pvc",
             },
         )
     ],
@@ -51,11 +56,14 @@ RELEASED = {
     "_private": True,
     "_seen_by": "LOCAL_RANK=1/2",
     "_own": 0,
+    "_guard": "keep",
+    "_origin": ("", {"ZE_AFFINITY_MASK": "2"}),
+    "_reserved": 1 << 30,
+    "_cap": "7b30",
 }
-ADDED_SINCE = {"_guard": "warn", "_origin": None, "_reserved": None, "_cap": None}
 DEVICES = [
     card(0, total_memory=1 << 30, integrated=True, entry="0", group="g"),
-    card(1, state="lost", fault="it does not answer"),
+    card(1, kind="accelerator"),
     card(2, state="spare", label="MIG"),
     card(3, kind="cpu", label="cpu"),
     card(4, part="1", alias=(2, 1)),
@@ -69,38 +77,39 @@ def everything_about(device):
 
 
 def env_with(record):
-    return {"ONEAPI_DEVICE_SELECTOR": "level_zero:2.1", notes.RECORD: notes.pack(record)}
+    return {"ONEAPI_DEVICE_SELECTOR": "level_zero:2.1", notes.RECORD: codec.pack(record)}
 
 
 def as_written_today(record):
-    devices = [(facts, site | {"arch": None}) for facts, site in record["_devices"]]
-    return record | ADDED_SINCE | {"_devices": devices}
+    ((facts, site),) = record["_devices"]
+    site = {name: value for name, value in site.items() if name != "key"} | {"kind": "gpu"}
+    return record | {"_devices": [(facts, site)]}
 
 
 def test_the_released_record_is_read_and_written_again_whole():
-    read = last_plan(env_with(RELEASED))
+    read = plan_in_scope(env_with(RELEASED))
     assert (str(read.devices[0]), read.devices[0].placement.state) == ("xpu:2.1", "nested")
     assert (read.owner.request_key, read.owner.rank_tag) == ("xpu:2.1,free", None)
     assert encode(read) == as_written_today(RELEASED)
 
 
 def test_the_stamp_and_the_marshal_version_are_those_of_the_release():
-    version, _machine, digits = notes.pack(RELEASED).split(":")
+    version, _machine, digits = codec.pack(RELEASED).split(":")
     assert (version, marshal.loads(bytes.fromhex(digits))) == ("1", RELEASED)
-    assert notes.pack({}).endswith(("fb30", "7b30"))
+    assert codec.pack({}).endswith(("fb30", "7b30"))
 
 
 def test_keys_that_a_later_release_adds_are_passed_over():
     later = copy.deepcopy(RELEASED) | {"_later": 1}
     later["_devices"][0][1]["later"] = "x"
-    assert encode(last_plan(env_with(later))) == as_written_today(RELEASED)
+    assert encode(plan_in_scope(env_with(later))) == as_written_today(RELEASED)
 
 
 @pytest.mark.parametrize("layer", ["runtime", "driver", "unhidden"])
 def test_a_plan_survives_its_own_environment(layer):
     made = plan(devices=DEVICES, layer=layer, child_selector="paper:rank", leases=["a=1/b"])
     made = made.seen_by(Rank("LOCAL_RANK", 3, 4))
-    read = last_plan(with_changes({}, made.variables_to_write()))
+    read = plan_in_scope(with_changes({}, variables_for(made)))
     assert list(map(everything_about, read.devices)) == list(map(everything_about, DEVICES))
     assert (read.layer, read.position, read.leases) == (layer, 3, ("a=1/b",))
     assert (read.child_selector, read.torch_names) == ("paper:rank", made.torch_names)
@@ -114,22 +123,16 @@ def test_a_selection_and_its_devices_survive_pickling(protocol):
     assert (loaded, loaded.changes) == (selection, selection.changes)
 
 
-@pytest.mark.parametrize("caveat", [None, "its processes are hidden"])
-def test_a_load_survives_pickling(caveat):
-    loaded = pickle.loads(pickle.dumps(Load(free_memory=1, caveat=caveat)))
-    assert (loaded.free_memory, loaded.caveat) == (1, caveat)
-
-
 def test_a_record_from_another_machine_is_none_and_is_not_damaged():
     env = env_with(RELEASED)
     env[notes.RECORD] = env[notes.RECORD].replace(":", ":another-", 1)
-    assert (last_plan(env), has_damaged_record(env)) == (None, False)
+    assert (plan_in_scope(env), is_damaged(env)) == (None, False)
 
 
 def test_a_record_whose_variables_show_other_devices_is_none():
-    env = with_changes({}, plan(devices=[Device("paper", 0, uuid="0")]).variables_to_write())
-    assert recorded_plan(env | {"PAPER": "0"}) is not None
-    assert recorded_plan(env | {"PAPER": "5"}) is None
+    env = with_changes({}, variables_for(plan(devices=[Device("paper", 0, uuid="0")])))
+    assert confirmed_plan(Backends(Paper()), env | {"PAPER": "0"}) is not None
+    assert confirmed_plan(Backends(Paper()), env | {"PAPER": "5"}) is None
 
 
 def places(value, path=()):
@@ -153,24 +156,16 @@ def replaced(value, path, new):
 )
 def test_a_record_with_any_field_replaced_is_refused_or_can_be_used(wrong):
     refusals = 0
-    record = RELEASED | {"_guard": "keep", "_origin": ("7.0", {"ZE_AFFINITY_MASK": "2"})}
-    record |= {"_reserved": 1 << 30, "_cap": "7b30"}
-    for path in places(record):
-        env = env_with(replaced(record, path, wrong))
-        refusals += has_damaged_record(env)
-        if not has_damaged_record(env):
-            read = notes.unpack(env[notes.RECORD], decode)
+    for path in places(RELEASED):
+        env = env_with(replaced(RELEASED, path, wrong))
+        refusals += is_damaged(env)
+        if not is_damaged(env):
+            read = plan_in_scope(env)
             assert read.summary()
             assert all("\0" not in (text or "") for text in Selection(read).environ().values())
     assert refusals
 
 
-@given(st.integers(1, len(notes.pack(RELEASED).rpartition(":")[2])))
+@given(st.integers(1, len(codec.pack(RELEASED).rpartition(":")[2])))
 def test_a_record_that_is_cut_short_is_damaged(missing):
-    assert has_damaged_record({notes.RECORD: notes.pack(RELEASED)[:-missing]})
-
-
-def test_values_cannot_be_changed():
-    for value, name in ((card(0), "index"), (card(0), "new"), (card(0).placement, "state")):
-        with pytest.raises(AttributeError, match="cannot be changed"):
-            setattr(value, name, 1)
+    assert is_damaged({notes.RECORD: codec.pack(RELEASED)[:-missing]})

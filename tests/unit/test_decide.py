@@ -4,12 +4,12 @@ import pytest
 
 import made_up
 from devsel import Device
-from devsel._claims.claim import Claim
-from devsel._host.ranks import Rank
-from devsel._host.settings import Settings
-from devsel._process.decide import Keep, decide
+from devsel._claims.claim import Claim, Lock
+from devsel._cluster.ranks import Rank
+from devsel._config.settings import Settings
 from devsel._process.state import State
-from devsel._resolver.request import Request
+from devsel._process.use import decide
+from devsel._resolver.request import Request, Wanted
 
 
 def plan(key="cuda:0,1", **fields):
@@ -17,30 +17,30 @@ def plan(key="cuda:0,1", **fields):
 
 
 RANK = Rank("LOCAL_RANK", 1, 2)
-FRESH, ALLOCATED, CHOSEN = State("fresh"), State("allocated"), State("chosen")
-CLAIMING = State("chosen", claim_of_use=Claim())
+FRESH, CHOSEN = State(), State(has_chosen=True)
+ALLOCATED = FRESH.allocated(plan(), Claim(), {"DEVSEL": None})
+CLAIMING = State(has_chosen=True, claim_of_use=Claim([Lock(None, [])]))
 NAMED, FREE, SPLIT = "cuda:0,1", "cuda:free", "cuda:0,1,rank"
 PICKED = plan(FREE, has_pick=True)
 LAUNCHERS = plan(SPLIT, has_pick=True, child_selector="cuda:rank")
 
 
 def ask(value, *, layer=None, hide=True, key=None):
-    return Request(value, "use", Settings({}, layer=layer), hide=hide, key=key)
+    wanted = Wanted.read(value)
+    return Request(wanted._replace(key=key or wanted.key), Settings({}, layer=layer), hide=hide)
 
 
-def bare(inherited, **options):
-    settings = Settings({}, **options)
-    return Request(inherited, "use", settings, key=inherited.owner.request_key, is_bare=True)
+def bare(inherited):
+    return ask(inherited, key=inherited.owner.request_key)
 
 
 def in_words(decision, in_force, request):
-    if isinstance(decision, Keep):
-        assert decision.plan is in_force
+    if decision is in_force:
         return "keep"
-    assert (decision.request.key, decision.request.hide) == (request.key, request.hide)
-    if decision.request is request:
+    assert (decision.wanted.key, decision.hide) == (request.wanted.key, request.hide)
+    if decision is request:
         return "apply"
-    return "apply by identity" if decision.request.source is in_force else "apply the split"
+    return "apply by identity" if decision.wanted.source is in_force else "apply the split"
 
 
 TABLE = {
@@ -96,11 +96,15 @@ TABLE = {
 @pytest.mark.parametrize("row", TABLE)
 def test_each_row_of_the_decision_table(row):
     state, in_force, request, rank, expected = TABLE[row]
-    assert in_words(decide(state, in_force, request, rank), in_force, request) == expected
+    decision = decide(state, in_force, request, rank, is_bare=row.endswith("bare"))
+    assert in_words(decision, in_force, request) == expected
 
 
 def test_a_rank_applies_the_selector_that_its_launcher_left():
-    assert str(decide(FRESH, LAUNCHERS, ask(SPLIT), RANK).request.selector({})) == "cuda:rank"
+    assert (
+        str(decide(FRESH, LAUNCHERS, ask(SPLIT), RANK, is_bare=False).wanted.selector({}))
+        == "cuda:rank"
+    )
 
 
 def test_the_baseline_is_what_the_first_use_overwrote():

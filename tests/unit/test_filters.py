@@ -3,8 +3,8 @@
 import pytest
 
 from devsel import Device, NoDeviceError, SelectorError
-from devsel._selector import parse
 from devsel._selector.match import match_term
+from devsel._selector.parse import parse
 from made_up import card, names, term, tile
 
 MIB = 1 << 20

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devsel._cli.lines import Lines
+from devsel._launch.relay import Lines
 
 
 def relayed(*chunks):

@@ -56,7 +56,8 @@ def test_free_takes_only_an_idle_card_that_nobody_has_a_right_to(load, obstacle,
 @pytest.mark.parametrize(
     ("items", "taken"),
     [
-        ("free", "2"),
+        ("free", "1"),
+        ("3,2,1,free", "2"),
         ("free,count=2", "2 1"),
         ("free,count=all", "2 1"),
         ("free,count=3", ""),

@@ -5,10 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devsel import Device, NoDeviceError, SelectorError
-from devsel._host.settings import Settings
-from devsel._resolver import resolve
-from devsel._resolver.request import Context, Request
 from devsel.backends._torch import Build
+from made_up import look
 
 CLEAN = 'avoid = ["paper:1"]\n\n[sets]\nbig = "paper:5,1,3"\n'
 
@@ -18,7 +16,7 @@ def select(tmp_path):
     def outcome(selector, text=CLEAN, **env):
         (tmp_path / "lab.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
         env |= {"DEVSEL_CONFIG": str(tmp_path / "lab.toml"), "DEVSEL_LOCK_DIR": str(tmp_path / "x")}
-        return resolve(Request(selector, "look", Settings({})), Context(env))
+        return look(selector, env)
 
     return outcome
 
@@ -99,8 +97,8 @@ def test_a_malformed_file_is_an_error_that_names_its_line(select, tmp_path, text
 
 
 def test_a_named_file_must_exist():
-    with pytest.raises(SelectorError, match="cannot read the configuration /absent: No such file"):
-        resolve(Request("auto", "look", Settings({})), Context({"DEVSEL_CONFIG": "/absent"}))
+    with pytest.raises(SelectorError, match=r"the configuration /absent: (No such f|File not)"):
+        look("auto", {"DEVSEL_CONFIG": "/absent"})
 
 
 def test_an_unknown_set_is_an_error_even_before_a_fallback(select):

@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devsel._host import with_changes
-from devsel._host.ranks import Rank, local_rank
-from devsel._host.settings import Settings
-from devsel._resolver import resolve
-from devsel._resolver.request import Context, Request
+from devsel._cluster.ranks import Rank, local_rank
+from devsel._os.environ import with_changes
+from devsel._plan.handover import variables_for
+from made_up import look
 
 STEP = {"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "2(x3),4,1"}
 
@@ -73,17 +72,12 @@ def split_selectors(draw):
     return ";".join(f"paper:{','.join(group)}{ending}" for group, ending in pairs)
 
 
-def after_selecting(selector, env):
-    plan = resolve(Request(selector, "look", Settings({})), Context(env)).plan
-    return with_changes(env, plan.variables_to_write())
-
-
 @pytest.mark.parametrize("sorts", [False, True], ids=["keeps the order", "sorts"])
 @given(selector=split_selectors(), size=st.integers(2, 4))
-def test_a_launchers_split_gives_each_rank_what_it_would_select_itself(
-    paper, sorts, selector, size
-):
-    paper.sorts = sorts
+def test_a_launchers_split_gives_each_rank_what_it_would_select_itself(sorts, selector, size):
+    def after_selecting(selector, env):
+        return with_changes(env, variables_for(look(selector, env, sorts=sorts).plan))
+
     launcher = after_selecting(selector, {})
     nested_launcher = after_selecting(launcher["DEVSEL"], launcher)
     for index in range(size):

@@ -7,8 +7,7 @@ import enum
 import pytest
 
 from devsel import Selection, SelectorError
-from devsel._host.settings import Settings
-from devsel._resolver.request import Request
+from devsel._resolver.request import Wanted
 from made_up import card, plan
 
 
@@ -23,7 +22,7 @@ class OwnList:
 
 
 def read(value):
-    return str(Request(value, "look", Settings({})).selector({}))
+    return str(Wanted.read(value).selector({}))
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devsel import Load, Process
-from devsel._claims.entry import MIB, SLOT_BYTES, Entry
+from devsel._claims.book import MIB, SLOT_BYTES, Entry
 from devsel._claims.lease import Lease
 from devsel._claims.room import Admission
-from devsel._host import processes, who
+from devsel._os import processes, who
 from devsel._resolver.reserving import confirmed
 
 TOTAL = 1000

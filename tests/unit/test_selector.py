@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devsel import SelectorError
-from devsel._selector import parse
+from devsel._selector.parse import parse
 
 SIZES = "Write one such as reserve=6G, reserve=512M or reserve=25%."
 

@@ -1,8 +1,8 @@
-"""Reading Slurm's variables. system/test_slurm.py has a real Slurm write them."""
+"""Reading Slurm's variables. system/workers/test_slurm.py has a real Slurm write them."""
 
 import pytest
 
-from devsel._host import slurm
+from devsel._cluster import slurm
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_GPUS_ON_NODE": "2"}
 

@@ -1,26 +1,63 @@
-"""Books: lists of the jobs on a device, which the kernel keeps and which end with those jobs."""
+"""Books: lists of the jobs on a device, which the kernel keeps and which end with those jobs.
 
-from __future__ import annotations
+An entry is a shared lock on a range of the lock directory's bytes, above those of the marks. The
+range's start and its length carry the figures, so an entry appears and goes in one step, and any
+user can read it. docs/lock-format.md has the layout.
+"""
 
 import os
 import time
+from collections.abc import Iterator
+from typing import Final, Literal, NamedTuple, TypeAlias
 
-from devsel._claims.entry import FIGURES, MIB, SLOT_BYTES, SLOTS, Entry
-from devsel._host import processes
+from devsel._claims.directory import Descriptor
+from devsel._os import processes
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Final
+# A job has a device to itself, has reserved some of it, or runs there without any right.
+Tenure: TypeAlias = Literal["claim", "reservation", "share"]
 
-    from devsel._claims.directory import Descriptor
-    from devsel._claims.entry import Tenure
+# this process  as under use().
+# its job       what this process goes on to do or to start, as under `claim` and `run`.
+# a worker      one process, which is named once it has started.
+Beneficiary: TypeAlias = Literal["this process", "its job", "a worker"]
 
+TENURES: tuple[Tenure, ...] = ("claim", "reservation", "share")
+MIB = 1 << 20
+SLOTS = 1 << 10  # in a book
+FIGURES = 1 << 24  # A lock's offset in its slot lies below this, and so does its length.
+SLOT_BYTES = 2 * FIGURES
 _FIRST_BYTE = 1 << 62
 _BOOKS = (1 << 25) - 39  # A prime, so that names which differ a little never get the same book.
 _ROW_BYTES = SLOTS * SLOT_BYTES
 # A book has a row of entries, one of their stamps, one of their workers, and a spare one.
 _STAMPS, _WORKERS, _BOOK_BYTES = _ROW_BYTES, 2 * _ROW_BYTES, 4 * _ROW_BYTES
+
+
+class Entry(NamedTuple):
+    """The range that a job has locked. `worker` is the process that it has reserved for."""
+
+    start: int
+    length: int
+    worker: int | None = None
+
+    @property
+    def slot(self) -> int:
+        return self.start // SLOT_BYTES % SLOTS
+
+    @property
+    def pid(self) -> int:
+        """The holder, as its own PID namespace numbers it."""
+        return self.start % SLOT_BYTES // 2
+
+    @property
+    def credited_pid(self) -> int | None:
+        """The process whose memory, with that of its descendants, is a part of `size`."""
+        return self.pid if self.start % 2 else self.worker
+
+    @property
+    def size(self) -> int:
+        """The bytes that a reservation holds."""
+        return self.length * MIB
 
 
 class Stamp:
@@ -74,7 +111,7 @@ def name_worker(holder: Descriptor, entry: Entry, pid: int) -> None:
 
 def with_worker(reader: Descriptor, entry: Entry) -> Entry:
     lock = None if entry.credited_pid else reader.first_lock_in(_workers_slot(entry), SLOT_BYTES)
-    return Entry(entry.start, entry.length, lock[0] % SLOT_BYTES) if lock else entry
+    return entry._replace(worker=lock[0] % SLOT_BYTES) if lock else entry
 
 
 def _workers_slot(entry: Entry) -> int:

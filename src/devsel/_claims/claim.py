@@ -1,27 +1,21 @@
 """The locks that this process holds."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from devsel._claims.book import name_worker
+from devsel._claims.book import Entry, Tenure, name_worker
 from devsel._claims.directory import Descriptor
 from devsel._claims.lease import Lease, Names, enclosing_keys, lock_key
-from devsel._host import processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-    from typing import Final
-
-    from devsel._claims.entry import Entry, Tenure
-    from devsel._device import Device
+from devsel._device import Device
+from devsel._os import processes
 
 
 class Lock:
     """The hold on one device. The last descriptor holds the marks, and the others the files."""
 
     def __init__(self, lease: Lease, descriptors: Sequence[Descriptor]) -> None:
-        self.lease: Final = lease
-        self.descriptors: Final = descriptors
+        self.lease = lease
+        self.descriptors = descriptors
 
     def is_held(self) -> bool:
         """False once it is released, in a forked child, and if the program closed a descriptor."""
@@ -50,11 +44,7 @@ class Claim:
     def __init__(self, locks: Iterable[Lock] = ()) -> None:
         self.locks: list[Lock] = list(locks)
 
-    @property
-    def leases(self) -> list[str]:
-        return [str(lock.lease) for lock in self.locks if lock.lease.tenure != "share"]
-
-    def leases_of_job(self, number: int) -> list[str]:
+    def leases_of_job(self, number: int = 0) -> list[str]:
         """A pool has a reservation for each job on a device. All its jobs lie inside its claims."""
         by_key: dict[str, list[Lease]] = {}
         for lock in self.locks:
@@ -69,8 +59,8 @@ class Claim:
                 name_worker(lock.descriptors[-1], lock.lease.entry, pid)
 
     def is_held(self) -> bool:
-        """Whether every lock is still held. True too with no locks."""
-        return all(lock.is_held() for lock in self.locks)
+        """Whether it has locks, and every one is still held."""
+        return bool(self.locks) and all(lock.is_held() for lock in self.locks)
 
     def covers(self, device: Device) -> bool:
         """Whether this claim has the device to itself."""
@@ -92,7 +82,7 @@ class Claim:
         """Whether releasing this claim would end all that it holds on the device."""
         return all(lock.would_end_with_release() for lock in self._covering([device]))
 
-    def copy(self, devices: Sequence[Device] | None, *, but_not: Sequence[Device]) -> Claim:
+    def copy(self, devices: Sequence[Device] | None, *, but_not: Sequence[Device]) -> "Claim":
         """A second claim on the same locks: those that cover `devices`, or else all of them."""
         locks = filter(Lock.is_held, self.locks) if devices is None else self._covering(devices)
         kept = (lock for lock in locks if not any(map(lock.covers, but_not)))
@@ -112,13 +102,21 @@ class Claim:
         for lock in self.locks:
             lock.release()
 
+    @contextmanager
+    def released_on_error(self) -> "Iterator[Claim]":
+        try:
+            yield self
+        except BaseException:
+            self.release()
+            raise
+
     def stored(self) -> list[tuple[str, list[int]]]:
         """Plain values from which `restored` makes this claim again, after an `exec`."""
         held = (lock for lock in self.locks if lock.is_held())
         return [(str(lock.lease), [d.number for d in lock.descriptors]) for lock in held]
 
     @classmethod
-    def restored(cls, stored: Iterable[tuple[str, list[int]]]) -> Claim:
+    def restored(cls, stored: Iterable[tuple[str, list[int]]]) -> "Claim":
         parsed = ((Lease.parse(text), numbers) for text, numbers in stored)
         return cls(Lock(lease, [*map(Descriptor, numbers)]) for lease, numbers in parsed if lease)
 

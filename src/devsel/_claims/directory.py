@@ -1,14 +1,13 @@
 """The lock directory, in which other users may have put anything."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
 import sys
 import time
 
-from devsel._errors import DevselError
+from devsel._errors import DevselError, with_fix
+from devsel._os.environ import Environment
 from devsel._text import quoted
 
 if sys.platform == "win32":
@@ -16,14 +15,10 @@ if sys.platform == "win32":
 else:
     from devsel._claims import posix as system
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
-    from devsel._host import Environment
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 Descriptor = system.Descriptor
 HAS_MARKS = system.HAS_MARKS
@@ -42,9 +37,11 @@ class Directory:
     def __init__(self, env: Environment, *, create: bool) -> None:
         self.path: str = env.get("DEVSEL_LOCK_DIR") or system.DEFAULT_PATH
         if not os.path.isabs(self.path):
-            raise UnusableError(
+            raise with_fix(
+                UnusableError,
                 f"DEVSEL_LOCK_DIR is {quoted(self.path)}, so jobs started in different folders "
-                f"would take the same device. Give a whole path, such as {system.DEFAULT_PATH}."
+                "would take the same device",
+                f"Give a whole path, such as {system.DEFAULT_PATH}.",
             )
         self.folder = self._open_folder(create=create)
 
@@ -104,11 +101,11 @@ class Directory:
         """The error for the file `name` if that exists, and otherwise for the whole directory."""
         why = str(why).rstrip(".")  # Windows gives whole sentences.
         if name and os.path.lexists(path := os.path.join(self.path, name)):
-            return UnusableError(f"cannot use {quoted(path)}: {why}. Have its owner remove it.")
-        return UnusableError(
-            f"cannot keep claims in {self}: {why}. {system.HOW_TO_SHARE}, "
-            "or set DEVSEL_LOCK_DIR to a local directory they all share."
-        )
+            return with_fix(
+                UnusableError, f"cannot use {quoted(path)}: {why}", "Have its owner remove it."
+            )
+        fix = f"{system.HOW_TO_SHARE}, or set DEVSEL_LOCK_DIR to a local directory they all share."
+        return with_fix(UnusableError, f"cannot keep claims in {self}: {why}", fix)
 
     def _open_folder(self, *, create: bool) -> system.Folder:
         try:
@@ -123,9 +120,10 @@ def try_lock(file: Descriptor, *, shared: bool = False) -> bool:
     try:
         return file.try_lock(shared=shared)
     except OSError as error:
-        raise UnusableError(
-            f"the lock directory cannot hold locks: {error.strerror}. "
-            "Set DEVSEL_LOCK_DIR to a directory on a local file system."
+        raise with_fix(
+            UnusableError,
+            f"the lock directory cannot hold locks: {error.strerror}",
+            "Set DEVSEL_LOCK_DIR to a directory on a local file system.",
         ) from None
 
 

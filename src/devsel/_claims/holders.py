@@ -1,29 +1,21 @@
 """Who holds what. It is only a hint, since the kernel hides other containers' processes."""
 
-from __future__ import annotations
-
 import os
 import sys
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from devsel import _host
-from devsel._claims.book import Book
-from devsel._claims.entry import TENURES
+from devsel._claims.book import TENURES, Book, Tenure
 from devsel._claims.lease import Names
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
-
-    from devsel._claims.entry import Tenure
-    from devsel._claims.ledger import Ledger
-    from devsel._device import Device
+from devsel._claims.ledger import Ledger, Want
+from devsel._claims.queue import Waiter
+from devsel._device import Device
+from devsel._os import files
 
 _DEPTHS_SEARCHED = 4
 
 
-@dataclass(frozen=True)
-class Holder:
+class Holder(NamedTuple):
     """One job's hold on one device.
 
     pid:     None if the job is in another container.
@@ -46,7 +38,7 @@ class Holder:
 def holders(ledger: Ledger, devices: Iterable[Device]) -> dict[Device, list[Holder]]:
     """Outermost first. Reading /proc/locks takes some 10 ms, so this is not for choosing."""
     lockers: dict[str, list[tuple[int, bool]]] = {}
-    for fields in map(str.split, _host.read("/proc/locks").splitlines()):
+    for fields in map(str.split, files.read("/proc/locks").splitlines()):
         if fields[1] == "FLOCK" and int(fields[4]) > 0:
             lockers.setdefault(fields[5], []).append((int(fields[4]), fields[3] == "READ"))
 
@@ -72,10 +64,16 @@ def holders(ledger: Ledger, devices: Iterable[Device]) -> dict[Device, list[Hold
 
     found = {}
     for device in devices:
-        own = ledger.names(device)
+        own = ledger.view.names(device)
         levels = (at_depth(Names(own.key, own.depth + n), n) for n in range(_DEPTHS_SEARCHED))
         found[device] = [holder for level in levels for holder in level]
     return found
+
+
+def waiters_before(ledger: Ledger, wants: Sequence[Want]) -> list[Waiter]:
+    """The earlier waiters that want any of the same devices, in their order."""
+    rivals = {mark for want in wants for mark in want.names(ledger.view).rivals}
+    return [waiter for waiter in ledger.queue.ahead() if waiter.marks & rivals][::-1]
 
 
 def pids_with_a_right(found: list[Holder]) -> list[int]:
@@ -86,7 +84,7 @@ def pids_with_a_right(found: list[Holder]) -> list[int]:
 
 
 def _in_the_books(ledger: Ledger, names: Names, depth: int) -> Iterator[Holder]:
-    reader = ledger.directory.reader
+    reader = ledger.view.directory.reader
     for tenure in TENURES:
         book = Book(tenure, names.name)
         stamps = book.stamps(reader)
@@ -106,7 +104,7 @@ def _file_id(ledger: Ledger, name: str) -> str:
     if sys.platform == "win32":
         return ""
     try:
-        file = ledger.directory.folder.stat(name)
+        file = ledger.view.directory.folder.stat(name)
     except OSError:
         return ""
     return f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}:{file.st_ino}"

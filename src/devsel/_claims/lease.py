@@ -5,20 +5,13 @@ the parent. So the parent passes on a *lease* for each device, and each *depth* 
 names of its own.
 """
 
-from __future__ import annotations
-
 import os
+from collections.abc import Iterable, Sequence
+from typing import Final, NamedTuple
 
-from devsel._claims.entry import Entry
+from devsel._claims.book import Entry, Tenure
+from devsel._device import Device
 from devsel._text import is_number
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-    from typing import Final
-
-    from devsel._claims.entry import Tenure
-    from devsel._device import Device
 
 _SAFE = frozenset("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.:")
 
@@ -55,7 +48,7 @@ class Names:
         return self.rivals - self.marks if has_company else self.rivals
 
 
-class Lease:
+class Lease(NamedTuple):
     """Tells a descendant that it is inside `depth` claims on the device that has `key`.
 
     The claim's holder marks `token`, a random name, so a descendant can tell if it still stands.
@@ -63,11 +56,10 @@ class Lease:
     a reservation inside another, or for a job that only shares the device.
     """
 
-    def __init__(self, key: str, depth: int, token: str, entry: Entry | None = None) -> None:
-        self.key: Final = key
-        self.depth: Final = depth
-        self.token: Final = token
-        self.entry: Final = entry
+    key: str
+    depth: int
+    token: str
+    entry: Entry | None = None
 
     def __str__(self) -> str:
         # Under the plain key, a child of release 0.1.0 would take a reservation for a claim.
@@ -75,11 +67,11 @@ class Lease:
         return f"{self.key}{entry}={self.depth}/{self.token}"
 
     @classmethod
-    def new(cls, key: str, depth: int, entry: Entry | None = None) -> Lease:
+    def new(cls, key: str, depth: int, entry: Entry | None = None) -> "Lease":
         return cls(key, depth, os.urandom(8).hex(), entry)
 
     @classmethod
-    def parse(cls, text: str) -> Lease | None:
+    def parse(cls, text: str) -> "Lease | None":
         head, _, rest = text.partition("=")
         (key, *figures), (depth, _, token) = head.split("~"), rest.partition("/")
         if not (key and token and all(map(is_number, [depth, *figures])) and len(depth) <= 3):

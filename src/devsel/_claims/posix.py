@@ -6,18 +6,15 @@ next file that is opened. So they are moved far up. A program may also close eve
 then reuse the numbers, so each is checked before it is used.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import sys
-from _struct import Struct  # As from `struct`, with one module less to load.
+from collections.abc import Iterable
+from contextlib import suppress
+from struct import Struct
 
-from devsel import _host
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from devsel._os import files
+from devsel._os.environ import indivisible
 
 assert sys.platform != "win32"
 
@@ -33,7 +30,7 @@ _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 # The lowest number to use. The later ones are for a process with a low limit on open files.
 _FLOORS = (512, 128, 10, 3)
 
-_ours: dict[int, Descriptor] = {}
+_ours: "dict[int, Descriptor]" = {}
 
 
 class Descriptor:
@@ -45,14 +42,14 @@ class Descriptor:
         self._file = os.fstat(number)
         _ours[number] = self
 
-    def duplicate(self) -> Descriptor:
+    def duplicate(self) -> "Descriptor":
         """A second descriptor for the same locks, which end only when both are closed."""
-        with _host.indivisible:
-            return Descriptor(_duplicate_far_up(self.number))
+        with indivisible:
+            return Descriptor(duplicate_far_up(self.number))
 
     def numbers_for_child(self) -> list[int]:
-        """What a child must inherit to share the locks. Unlike `self`, it survives a fork."""
-        return [_duplicate_far_up(self.number)]
+        """What a child must inherit to share the locks."""
+        return [self.number]
 
     def survive_exec(self) -> None:
         os.set_inheritable(self.number, True)
@@ -67,7 +64,7 @@ class Descriptor:
             return False
 
     def close(self) -> None:
-        with _host.indivisible:
+        with indivisible:
             if self.is_open():
                 os.close(self.number)
             if _ours.get(self.number) is self:
@@ -126,10 +123,8 @@ class Folder:
     def new_holder(self) -> Descriptor:
         """A descriptor for marks and entries, which all last until it is closed."""
         holder = _open(".", os.O_RDONLY, self.reader.number)
-        try:
+        with suppress(OSError):  # The lock on the device's file reports a system that has no locks.
             holder.try_lock(shared=True)  # systemd-tmpfiles does not clean a locked directory.
-        except OSError:  # The lock on the device's file reports a system that has no locks.
-            pass
         return holder
 
     def open(self, name: str) -> Descriptor:
@@ -148,7 +143,7 @@ class Folder:
             return False
 
     def names(self) -> list[str]:
-        return _host.entries(self.reader.number)
+        return files.entries(self.reader.number)
 
     def changed_at(self) -> float:
         return os.fstat(self.reader.number).st_mtime
@@ -168,25 +163,25 @@ class Folder:
 
 def _open(name: str, flags: int, folder: int | None) -> Descriptor:
     # A child forked before the descriptor is noted would keep whatever is later locked on it.
-    with _host.indivisible:
+    with indivisible:
         try:
             low = os.open(name, flags, 0o644, dir_fd=folder)
         except OSError as error:
-            _host.refuse_shortage_of_files(error)
+            files.refuse_shortage_of_files(error)
             raise
         try:
-            return Descriptor(_duplicate_far_up(low))
+            return Descriptor(duplicate_far_up(low))
         finally:
             os.close(low)
 
 
-def _duplicate_far_up(number: int) -> int:
+def duplicate_far_up(number: int) -> int:
     for floor in _FLOORS:
         try:
             return fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, floor)
         except OSError as error:
             refusal = error
-    _host.refuse_shortage_of_files(refusal)
+    files.refuse_shortage_of_files(refusal)
     raise refusal
 
 

@@ -1,23 +1,16 @@
 """The order of waiters. Each holds a ticket: a locked file that lists what it waits for."""
 
-from __future__ import annotations
-
 import os
 import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Final
 
-from devsel._claims.directory import UnusableError, try_lock
-from devsel._claims.entry import MIB
+from devsel._claims.book import MIB
+from devsel._claims.directory import Descriptor, Directory, UnusableError, try_lock
 from devsel._claims.lease import escape
-from devsel._host import processes
+from devsel._os import processes
 from devsel._text import is_number
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Final
-
-    from devsel._claims.directory import Descriptor, Directory
-
 
 _PREFIX = "wait-1-"  # 1 is the version of the format.
 _HEARTBEAT = 0.5  # Seconds between renewals of a ticket's time stamp.
@@ -64,7 +57,6 @@ class Queue:
         self._renewed_at = 0.0
         self._earlier_names: list[str] = []
         self._listed_mtime: float | None = None  # The directory's, when those were listed.
-        self.position = 0  # How many waiters were ahead, as of the last call of `ahead`.
 
     def wait_for(self, marks: set[str], selector: str, needs: int | None = None) -> None:
         """Join the queue, or stay in it. `Waiter` says what these mean on the ticket."""
@@ -83,23 +75,22 @@ class Queue:
 
     def ahead(self) -> Iterator[Waiter]:
         """The earlier waiters, nearest first. Tickets are read lazily."""
+        yield from filter(None, map(self._read, self._earlier()))
+
+    def position(self) -> int:
+        """About how many waiters are ahead. Only the nearest are checked for being alive."""
         earlier = self._earlier()
-        self.position = len(earlier)
-        for name in earlier:
-            if waiter := self._read(name):
-                yield waiter
-            else:
-                self.position -= 1
+        return len(earlier) - next(
+            (n for n, name in enumerate(earlier) if self._read(name)), len(earlier)
+        )
 
     def _is_posted(self, ticket: Descriptor) -> bool:
         return self._directory.is_named(ticket, str(self._name))
 
     def _renew(self) -> None:
-        try:
+        with suppress(OSError):  # A cleaner has just removed it, and the next look posts it again.
             self._directory.folder.touch(str(self._name))
-        except OSError:  # A cleaner has just removed it, and the next look posts it again.
-            return
-        self._renewed_at = time.monotonic()
+            self._renewed_at = time.monotonic()
 
     def _earlier(self) -> list[str]:
         """The tickets ahead of this one. They are listed again only if the directory changed."""
@@ -158,7 +149,5 @@ class Queue:
             ticket.close()
 
     def _remove(self, name: str) -> None:
-        try:
+        with suppress(OSError):  # It is gone, or is another user's.
             self._directory.folder.remove(name)
-        except OSError:  # It is gone, or is another user's.
-            pass

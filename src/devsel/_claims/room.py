@@ -7,24 +7,12 @@ holder's allocations are set against its reservation, so it does not count twice
 be told from other processes', it does count twice, which wastes room but promises none too much.
 """
 
-from __future__ import annotations
-
 import os
+from typing import Final
 
-from devsel._claims.entry import MIB
-from devsel._host import processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Final, Literal, TypeAlias
-
-    from devsel._claims.entry import Entry
-    from devsel._device import Load
-
-    # this process  as under use().
-    # its job       what this process goes on to do or to start, as under `claim` and `run`.
-    # a worker      one process, which is named once it has started.
-    Beneficiary: TypeAlias = Literal["this process", "its job", "a worker"]
+from devsel._claims.book import MIB, Beneficiary, Entry
+from devsel._device import Load
+from devsel._os import processes
 
 
 class Admission:

@@ -7,20 +7,14 @@ shared one, which disturbs no other reader. A descriptor's own locks never stand
 A lock ends with the process that took it, and no child can inherit it.
 """
 
-from __future__ import annotations
-
 import msvcrt
 import os
 import sys
 import time
 from bisect import bisect_left
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
-from devsel._claims.entry import FIGURES
-from devsel._host import win32
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from devsel._os import win32
 
 assert sys.platform == "win32"
 
@@ -31,6 +25,7 @@ HAS_MARKS = True
 _MARKS_FILE = "marks"
 _MARKS = (1 << 38) - 45  # A prime, so that names which differ a little never get the same range.
 _MARK_BYTES = 1 << 24  # Each holder of a mark locks a byte of its own among these.
+_REACH = 1 << 24  # A book's FIGURES, which is the most that an entry can be long.
 _FILE_LOCK = 1 << 62  # The byte that stands for a whole file. A locked one cannot be read.
 _PATIENCE = 1  # seconds for which a reader's look may stand in the way of a new lock
 
@@ -48,7 +43,7 @@ class Descriptor:
         self._handle = msvcrt.get_osfhandle(number)
         self._is_open = True
 
-    def duplicate(self) -> Descriptor:
+    def duplicate(self) -> "Descriptor":
         return Descriptor(os.dup(self.number))
 
     def numbers_for_child(self) -> list[int]:
@@ -87,10 +82,10 @@ class Descriptor:
         win32.UnlockFileEx(self._handle, 0, *_range(start, length))
 
     def first_lock_in(self, start: int, length: int) -> tuple[int, int] | None:
-        """Find its two ends by halving. In a book, no lock begins within FIGURES of another."""
+        """Find its two ends by halving. In a book, no lock begins within _REACH of another."""
         while self._sees_lock(start, length):
             free = bisect_left(range(length), True, key=lambda n: self._sees_lock(start, n + 1))
-            following = range(start + free, start + min(free + FIGURES, length))
+            following = range(start + free, start + min(free + _REACH, length))
             locked = bisect_left(following, True, key=lambda byte: not self._sees_lock(byte, 1))
             if locked:  # Or else it has ended meanwhile.
                 return start + free, locked

@@ -1,18 +1,17 @@
 """The command line."""
 
-from __future__ import annotations
-
 import argparse
 import os
+from typing import Any, Literal
 
 import devsel
-from devsel._host.settings import GUARDS, Settings
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Literal
-
-    from devsel._host.settings import Guard, Layer
+from devsel._config.settings import GUARDS, Guard, Layer, Settings
+from devsel._device import capability, shown
+from devsel._errors import DevselError
+from devsel._process.others import machine_for_others
+from devsel._resolver.machine import Machine
+from devsel._selector.filters import READERS
+from devsel._selector.spelling import PICKS
 
 _EXAMPLES = """\
 examples:
@@ -53,6 +52,7 @@ class Arguments:
     python: str | None = None
     claim = keep_going = everything = watch = as_json = False
     shell: str
+    command: list[str]
 
     def settings(self) -> Settings:
         return Settings(
@@ -65,8 +65,8 @@ class Arguments:
         )
 
 
-def parse(words: list[str], *, has_command: bool) -> Arguments:
-    """`words` end before the `--` of `run` and `each`, after which the command follows."""
+def parse(words: list[str], command: list[str]) -> Arguments:
+    """`words` end before the `--` of `run` and `each`, after which `command` follows."""
     parser, commands = _build()
     if "_ARGCOMPLETE" in os.environ:
         import argcomplete
@@ -88,8 +88,8 @@ def parse(words: list[str], *, has_command: bool) -> Arguments:
             for at, (word, after) in enumerate(zip(words, following, strict=True))
         ]
     arguments, unknown = parser.parse_known_args(words, Arguments())
-    name = arguments.name
-    if name in ("run", "each") and not has_command:
+    name, arguments.command = arguments.name, command
+    if name in ("run", "each") and not command:
         commands[name].error(f"put the command after --, as in: devsel {name} gpu -- python app.py")
     if unknown:
         commands[name].error(f"unrecognized arguments: {' '.join(map(repr, unknown))}")
@@ -97,7 +97,7 @@ def parse(words: list[str], *, has_command: bool) -> Arguments:
 
 
 def _is_seconds(word: str) -> bool:
-    return word.replace(".", "", 1).isdigit() or word == "inf"
+    return word.replace(".", "", 1).isdigit() or word in ("inf", "forever")
 
 
 def _has_other_selector(words: list[str], at: int) -> bool:
@@ -216,7 +216,7 @@ def _add_selector(parser: argparse.ArgumentParser, nargs: str | None = None) -> 
         help="such as cuda:1, rocm:0-3, gpu:free or cpu",
         nargs=nargs,
     )
-    action.completer = _complete_selector  # type: ignore[attr-defined]
+    action.completer = _selectors_after  # type: ignore[attr-defined]
 
 
 def _add_layer(parser: argparse.ArgumentParser) -> None:
@@ -231,7 +231,27 @@ def _add_json(parser: Any) -> None:
     parser.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
 
 
-def _complete_selector(prefix: str, **_: object) -> list[str]:
-    from devsel._cli.completion import selectors_after
+def _selectors_after(prefix: str, **_: object) -> list[str]:
+    """What may follow. argcomplete drops whatever does not begin with `prefix`."""
+    machine = machine_for_others()
+    devices = shown(machine.inventory.everything())
+    backends = dict.fromkeys(["gpu", *(d.backend for d in devices if d.backend != "cpu")])
+    head = prefix[: max(map(prefix.rfind, ":,")) + 1]
+    if not head:
+        endings = ("", ":free", ":best", ":rank", ":reserve=")
+        picks = [f"{backend}{ending}" for backend in backends for ending in endings]
+        return [*map(str, devices), *picks, "auto", *_sets(machine)]
+    items = [*PICKS, *(f"{key}=" for key in ("reserve", "count", "not", *READERS))]
+    if "=" in prefix[len(head) :]:
+        own = [d for d in devices if head.startswith(f"{d.backend}:")] or devices
+        capabilities = filter(None, (capability(device.arch) for device in own))
+        items = [f"arch={device.arch}" for device in own if device.arch]
+        items += [f"cc={tenths / 10}" for tenths in capabilities]
+    return [*map(str, devices), *(head + item for item in dict.fromkeys(items + _sets(machine)))]
 
-    return selectors_after(prefix)
+
+def _sets(machine: Machine) -> list[str]:
+    try:
+        return [f"@{name}" for name in machine.preferences().sets]
+    except DevselError:  # The command itself will report it.
+        return []

@@ -1,58 +1,50 @@
 """`devsel each`: one copy of a command per device."""
 
-from __future__ import annotations
-
 import queue
+import signal
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
-from devsel._cli.group import Group
-from devsel._cli.handover import wrong_order
-from devsel._cli.relay import Relay, say_patiently
-from devsel._cli.run import cannot_run, environment_for
-from devsel._cli.signals import Forwarder
-from devsel._process import report
-from devsel._selection import plan_of
-from devsel._workers import Assignment
-from devsel._workers.lifetime import describe_exit, wait_until
+from devsel._cli.arguments import Arguments
+from devsel._cli.run import cannot_run, grant_for_command, launch_of
+from devsel._launch.lifetime import describe_exit, wait_until
+from devsel._launch.relay import Relay, say_patiently
+from devsel._launch.start import Group
+from devsel._plan.plan import Plan
+from devsel._resolver.acquire import Grant
+from devsel._text import listed
 
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from devsel._host.settings import Settings
-    from devsel._selection import Selection
-
+_ENDING = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGBREAK")
+_FORWARDED = (*_ENDING, "SIGUSR1", "SIGUSR2")
+_INTERRUPTS_THAT_KILL = 3  # Many programs give the second one a meaning of their own.
 _GRACE = 10  # seconds between SIGTERM and SIGKILL
 _POLL = 0.2  # seconds between looks at what a copy has left running
 
 
-def each(
-    selector: str, command: list[str], settings: Settings, *, claim: bool, keep_going: bool
-) -> int:
-    report.warn(wrong_order("each", selector, command))
-    assignment = Assignment(selector, settings, claims_alone=claim)
+def main(arguments: Arguments) -> int:
+    grant, command = grant_for_command(arguments), arguments.command
     copies: list[Group] = []
-    signals = Forwarder(copies)
+    signals = _Forwarder(copies)
     try:
-        for selection in assignment.selections:
-            copies.append(_start(command, selection, assignment))
+        for plan in grant.plans:
+            copies.append(_start(command, grant, plan))
     except (OSError, ValueError) as error:
         for copy in copies:
             copy.kill()
         return cannot_run(command, error)
     signals.repeat()
-    labels = dict(zip(copies, map(str, assignment.selections), strict=True))
+    labels = {copy: listed(plan.devices) for copy, plan in zip(copies, grant.plans, strict=True)}
     relay = _relay_output(labels)
 
     status = 0
     for copy in _as_they_end(copies):
-        if not (code := copy.process.returncode):
+        if not (code := copy.returncode):
             continue
         status = status or (code if code > 0 else 128 - code)
         if not signals.ending:
             say_patiently(f"{labels[copy]} failed with {describe_exit(code)}")
-            if not keep_going:
+            if not arguments.keep_going:
                 _stop(copies)
                 break
     if signals.ending:
@@ -67,13 +59,11 @@ def each(
     return status
 
 
-def _start(command: list[str], selection: Selection, assignment: Assignment) -> Group:
-    plan = plan_of(selection)
+def _start(command: list[str], grant: Grant, plan: Plan) -> Group:
+    launch = launch_of(grant, plan)
     # Through a pipe, Python would hold its output back until the end.
-    env = {"PYTHONUNBUFFERED": "1", **environment_for(plan)}
-    binding = report.binding_for(plan, assignment.settings)
-    copy = Group(command, env, binding, assignment.descriptors_for(selection))
-    assignment.note_start(selection, copy.process.pid)
+    copy = Group(command, launch._replace(env={"PYTHONUNBUFFERED": "1", **launch.env}))
+    grant.note_start(plan, copy.pid)
     return copy
 
 
@@ -81,8 +71,8 @@ def _relay_output(labels: dict[Group, str]) -> Relay:
     relay, width = Relay(), max(map(len, labels.values())) + 2
     for copy, label in labels.items():
         prefix = f"[{label}]".ljust(width) + " "
-        relay.add(copy.process.stdout, 1, prefix)
-        relay.add(copy.process.stderr, 2, prefix)
+        relay.add(copy.stdout, 1, prefix)
+        relay.add(copy.stderr, 2, prefix)
     return relay
 
 
@@ -91,7 +81,7 @@ def _as_they_end(copies: list[Group]) -> Iterator[Group]:
     ended: queue.SimpleQueue[Group] = queue.SimpleQueue()
 
     def watch(copy: Group) -> None:
-        copy.process.wait()
+        copy.wait()
         ended.put(copy)
         while copy.is_running():  # A group must notice its end before its number is used again.
             time.sleep(_POLL)
@@ -109,4 +99,51 @@ def _stop(copies: list[Group]) -> None:
     wait_until(lambda: not any(copy.is_running() for copy in copies), _GRACE)
     for copy in copies:
         copy.kill()
-        copy.process.wait()
+        copy.wait()
+
+
+class _Forwarder:
+    """This process's signal handlers, which making it installs. `groups` may grow afterwards."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self._groups = groups
+        self._received: list[int] = []
+        handlers = dict.fromkeys(_FORWARDED, self._forward) | {"SIGTSTP": self._pause}
+        for name, handler in handlers.items():
+            number = getattr(signal, name, None)
+            if number and signal.getsignal(number) != signal.SIG_IGN:  # nohup's stay ignored.
+                signal.signal(number, handler)
+
+    @property
+    def ending(self) -> set[int]:
+        """The signals that have asked the copies to end."""
+        return {number for number in self._received if signal.Signals(number).name in _ENDING}
+
+    def repeat(self) -> None:
+        """Pass on again what came before every copy had started."""
+        for number in list(self._received):
+            self._pass_on(number)
+
+    def _forward(self, number: int, _: object) -> None:
+        self._received.append(number)
+        self._pass_on(number)
+        interrupts = self._received.count(signal.SIGINT) if number == signal.SIGINT else 0
+        if interrupts == _INTERRUPTS_THAT_KILL - 1:
+            say_patiently("waiting for the copies to end; one more Ctrl-C kills them")
+        elif interrupts >= _INTERRUPTS_THAT_KILL:
+            for group in self._groups:
+                group.kill()
+            raise KeyboardInterrupt
+
+    def _pause(self, number: int, _: object) -> None:
+        """Ctrl-Z. In a session of its own, a copy would ignore SIGTSTP."""
+        self._pass_on(signal.Signals["SIGSTOP"])
+        signal.raise_signal(signal.Signals["SIGSTOP"])
+        self._pass_on(signal.Signals["SIGCONT"])
+
+    def _pass_on(self, number: int) -> None:
+        for group in self._groups:
+            if number in self.ending:
+                group.ask_to_end(number)
+            else:
+                group.pass_on(number)

@@ -1,48 +1,42 @@
 """`devsel env`: a selection as lines for a shell or a service file, or a container's arguments."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
-import _devsel_cap
-from devsel import _process
+from devsel import _report
+from devsel._cli.arguments import Arguments
 from devsel._cli.shells import SYNTAX
+from devsel._config.settings import Settings
 from devsel._errors import SelectorError
-from devsel._process import report
-from devsel._process.apply import context_for_others
-from devsel._resolver import resolve
+from devsel._frameworks.cap import written_by
+from devsel._os.environ import Changes
+from devsel._plan.plan import Plan
+from devsel._process import startup
+from devsel._process.others import machine_for_others
+from devsel._resolver.acquire import acquire
+from devsel._resolver.inventory import Inventory
+from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request
-from devsel._resolver.variables import involved
+from devsel._selector.terms import Term
 from devsel._text import is_blank, quoted, say
-from devsel.backends import _registry
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from devsel._host import Changes
-    from devsel._host.settings import Settings
-    from devsel._plan import Plan
-    from devsel._resolver.inventory import Inventory
-    from devsel._resolver.request import Context
-    from devsel._selector.terms import Term
-    from devsel.backends import Engine
+from devsel.backends._base import Engine
 
 _ENGINES: dict[str, Engine] = {"docker": "docker", "podman": "podman"}
 
 
-def env(selector: str | None, settings: Settings, *, shell: str, as_json: bool) -> int:
-    context = context_for_others()
-    plan, terms = _select(_exported() if selector is None else selector, settings, context)
+def main(arguments: Arguments) -> int:
+    selector, settings, shell = arguments.selector, arguments.settings(), arguments.shell
+    machine = machine_for_others()
+    plan, terms = _select(_exported() if selector is None else selector, settings, machine)
     changes = _without_the_cap(plan)
     if shell == "dotenv":  # Its reader lacks the inherited masks, inside which the numbers count.
         changes = {n: v for n, v in plan.backend_variables.items() if v is not None} | changes
-    if as_json:
+    if arguments.as_json:
         text = json.dumps(changes, indent=2)
     elif shell in _ENGINES:
-        text = _arguments_for(_ENGINES[shell], plan, context.inventory)
+        text = _arguments_for(_ENGINES[shell], plan, machine.inventory)
     else:
         text = "\n".join(SYNTAX[shell](name, value) for name, value in changes.items())
     for caveat in _caveats(plan, terms, shell):
@@ -53,35 +47,36 @@ def env(selector: str | None, settings: Settings, *, shell: str, as_json: bool) 
 
 def _exported() -> str | None:
     """The selector in DEVSEL, which a Python program would apply here."""
-    return None if is_blank(_process.selector_set_aside or "") else _process.selector_set_aside
+    return None if is_blank(startup.selector_set_aside or "") else startup.selector_set_aside
 
 
-def _select(selector: str | None, settings: Settings, context: Context) -> tuple[Plan, list[Term]]:
+def _select(selector: str | None, settings: Settings, machine: Machine) -> tuple[Plan, list[Term]]:
     """A new plan and the terms that it has met, or without a selector the plan in force."""
     if selector is not None:
-        outcome = resolve(Request(selector, "look", settings), context)
-        report.warn(outcome.warnings)
-        return outcome.plan, [verdict.match.term for verdict in outcome.met.verdicts]
-    if context.inherited is None:
+        grant = acquire(Request.to_look(selector, settings), machine)
+        _report.warn(grant.warnings)
+        return grant.plan, [verdict.match.term for verdict in grant.met.verdicts]
+    if machine.inherited is None:
         raise SelectorError(
             "no selection is in force. Give a selector, as in `devsel env gpu:0`, or start this "
             "command under `devsel run`."
         )
-    return context.inherited, []
+    return machine.inherited, []
 
 
 def _without_the_cap(plan: Plan) -> Changes:
     """The plan's changes. A later job would take an exported cap for the user's own limit."""
-    cap = _devsel_cap.unpack({_devsel_cap.NOTE: plan.cap or ""})
-    return {n: v for n, v in plan.changes.items() if not cap or n not in cap["written"]}
+    return {n: v for n, v in plan.changes.items() if n not in written_by(plan.cap)}
 
 
 def _arguments_for(engine: Engine, plan: Plan, inventory: Inventory) -> str:
     """One line for an unquoted `$(…)`. A shell splits that and expands wildcards, and no more."""
     words = [
         word
-        for name in filter(inventory.is_present, involved(plan.devices, inventory))
-        for word in _registry.get(name).container_arguments(plan.devices, inventory.env, engine)
+        for name in filter(inventory.is_present, inventory.involved(plan.devices))
+        for word in inventory.backends[name].container_arguments(
+            plan.devices, inventory.env, engine
+        )
     ]
     for word in words:
         if re.search(r"[\s*?[]", word):
@@ -94,7 +89,7 @@ def _arguments_for(engine: Engine, plan: Plan, inventory: Inventory) -> str:
 
 def _caveats(plan: Plan, terms: list[Term], shell: str) -> Iterator[str]:
     """The ways in which what is printed falls short of `devsel run`."""
-    if any(term.claims for term in terms):
+    if any(term.locking for term in terms):
         yield "nothing stays claimed, so another job may pick the same; `devsel run` holds a claim"
     if shell in _ENGINES:
         if plan.cap:

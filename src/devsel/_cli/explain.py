@@ -1,26 +1,21 @@
 """`devsel explain`: what a selector would do, and why. It claims nothing."""
 
-from __future__ import annotations
-
 import shlex
-from typing import TYPE_CHECKING
 
 from rich.table import Table
 from rich.text import Text
 
+from devsel import _report
+from devsel._cli.arguments import Arguments
 from devsel._cli.table import console
-from devsel._process import report
-from devsel._process.apply import context_for_others
-from devsel._resolver import Busy, resolve
+from devsel._device import Device
+from devsel._process.others import machine_for_others
+from devsel._resolver.acquire import Grant, acquire
 from devsel._resolver.advice import in_words
+from devsel._resolver.attempt import Busy
 from devsel._resolver.request import Request
+from devsel._selector.spelling import Pick
 from devsel._text import listed, printable, size
-
-if TYPE_CHECKING:
-    from devsel._device import Device
-    from devsel._host.settings import Settings
-    from devsel._resolver import Outcome
-    from devsel._selector.terms import Pick
 
 _RULE_OF_AUTO = "auto takes the best GPU, or else the CPU."
 _RULE_OF_PICK: dict[Pick, str] = {
@@ -31,35 +26,35 @@ _RULE_OF_PICK: dict[Pick, str] = {
 }
 
 
-def explain(selector: str, settings: Settings) -> int:
-    context = context_for_others()
-    outcome = resolve(Request(selector, "look", settings), context)
-    plan, out = outcome.plan, console()
-    out.print(Text(printable(f"{outcome.selector} selects {listed(plan.devices)}"), "bold"))
-    for rule in _rules(outcome):
+def main(arguments: Arguments) -> int:
+    machine = machine_for_others()
+    grant = acquire(Request.to_look(arguments.selector, arguments.settings()), machine)
+    plan, out = grant.plan, console()
+    out.print(Text(printable(f"{grant.selector} selects {listed(plan.devices)}"), "bold"))
+    for rule in _rules(grant):
         out.print(rule)
-    for failure in outcome.passed_over:
+    for failure in grant.passed_over:
         out.print(printable(f"passed over {in_words(failure)}"))
-    if (preferences := context.inventory.preferences_if_read) and preferences.files:
+    if (preferences := machine.preferences_if_read) and preferences.files:
         out.print(printable(f"The configuration is read from {' and '.join(preferences.files)}."))
-    if outcome.met.reserved:
-        sizes = (f"{size(octets)} on {device}" for device, octets in outcome.met.reserved.items())
+    if grant.met.reserved:
+        sizes = (f"{size(octets)} on {device}" for device, octets in grant.met.reserved.items())
         out.print(f"It would reserve {listed(sizes)}.")
-    if outcome.rank:
-        out.print(f"This is {outcome.rank}, which computes on {plan.devices[plan.position]}.")
-    verdicts = _verdicts(outcome, context.inventory.everything())
+    if grant.rank:
+        out.print(f"This is {grant.rank}, which computes on {plan.devices[plan.position]}.")
+    verdicts = _verdicts(grant, machine.inventory.everything())
     out.print("", verdicts, "", Text("Variables", "bold"), sep="\n")
     for name, value in plan.changes.items():
-        out.print(printable(f"  {_change(name, context.current_env.get(name), value)}"))
-    report.warn(outcome.warnings)
+        out.print(printable(f"  {_change(name, machine.current_env.get(name), value)}"))
+    _report.warn(grant.warnings)
     return 0
 
 
-def _rules(outcome: Outcome) -> list[str]:
+def _rules(grant: Grant) -> list[str]:
     """How devsel has chosen, where the selector has left that to it."""
-    picks = dict.fromkeys(verdict.match.term.pick for verdict in outcome.met.verdicts)
+    picks = dict.fromkeys(verdict.match.term.pick for verdict in grant.met.verdicts)
     rules = [_RULE_OF_PICK[pick] for pick in picks if pick]
-    return [_RULE_OF_AUTO, *rules] if outcome.selector.has_auto else rules
+    return [_RULE_OF_AUTO, *rules] if grant.selector.has_auto else rules
 
 
 def _change(name: str, old: str | None, new: str | None) -> str:
@@ -69,17 +64,17 @@ def _change(name: str, old: str | None, new: str | None) -> str:
     return f"{line}  (as it is)" if old == new else f"{line}  (was {shlex.quote(old)})"
 
 
-def _verdicts(outcome: Outcome, allocation: list[Device]) -> Table:
+def _verdicts(grant: Grant, allocation: list[Device]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for header in ("Device", "Name", "Verdict", "In torch"):
         table.add_column(header, no_wrap=header in ("Device", "In torch"), overflow="fold")
-    torch_names = dict(zip(outcome.plan.devices, outcome.plan.torch_names, strict=True))
+    torch_names = dict(zip(grant.plan.devices, grant.plan.torch_names, strict=True))
     reasons: dict[Device, str] = {}
-    for _, failure in outcome.passed_over:
+    for _, failure in grant.passed_over:
         reasons |= failure.reasons if isinstance(failure, Busy) else {}
-    reasons |= outcome.met.reasons(outcome.rank)
-    candidates = {d for verdict in outcome.met.verdicts for d in verdict.match.candidates}
-    no_reason = "not in the choice that was met" if outcome.passed_over else "another backend"
+    reasons |= grant.met.reasons(grant.rank)
+    candidates = {d for verdict in grant.met.verdicts for d in verdict.match.candidates}
+    no_reason = "not in the choice that was met" if grant.passed_over else "another backend"
     for device in dict.fromkeys([*allocation, *reasons]):
         if device.placement.state == "nested" and device not in candidates:
             continue

@@ -1,29 +1,32 @@
 """`devsel list`."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
+from rich.live import Live
+
+from devsel import _report
+from devsel._cli.arguments import Arguments
 from devsel._cli.survey import Survey, survey
-from devsel._process import report
+from devsel._cli.table import console, draw
 
 
-def list_devices(selector: str | None, *, everything: bool, watch: bool, as_json: bool) -> int:
-    found = survey(selector, everything=everything)
-    report.warn(found.warnings)
-    if as_json:
+def main(arguments: Arguments) -> int:
+    selector = arguments.selector
+    look = partial(survey, selector, everything=arguments.everything)
+    found = look()
+    _report.warn(found.warnings)
+    if arguments.as_json:
         # As in `devsel.devices()`, spare and lost devices appear only if a selector names them.
         rows = [row for row in found.rows if selector or row.device.placement.state == "shown"]
         devices = [row.as_json() for row in rows]
         print(json.dumps({"devices": devices, "problems": found.problems}, indent=2))
-    elif watch and not found.bad_configuration:
-        _watch(found, lambda: survey(selector, everything=everything))
+    elif arguments.watch and not found.bad_configuration:
+        _watch(found, look)
     else:
-        from devsel._cli.table import console, draw
-
         out = console()
         out.print(draw(found, out))
     if found.bad_configuration:
@@ -32,9 +35,6 @@ def list_devices(selector: str | None, *, everything: bool, watch: bool, as_json
 
 
 def _watch(found: Survey, survey_again: Callable[[], Survey]) -> None:
-    from rich.live import Live
-
-    from devsel._cli.table import console, draw
 
     out = console()
     with suppress(KeyboardInterrupt), Live(console=out, auto_refresh=False) as live:

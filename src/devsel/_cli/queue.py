@@ -1,31 +1,29 @@
 """`devsel queue`: who holds what, and who waits."""
 
-from __future__ import annotations
-
 import json
 import os
 import shlex
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from devsel._cli.survey import survey
-from devsel._host import who
-from devsel._process import report
+from rich.table import Table
+from rich.text import Text
+
+from devsel import _report
+from devsel._claims.book import Tenure
+from devsel._claims.queue import Waiter
+from devsel._cli.arguments import Arguments
+from devsel._cli.survey import Row, survey
+from devsel._cli.table import console
+from devsel._device import Device
+from devsel._os import who
 from devsel._text import counted, listed, printable, size
-
-if TYPE_CHECKING:
-    from rich.table import Table
-
-    from devsel._claims.entry import Tenure
-    from devsel._claims.queue import Waiter
-    from devsel._cli.survey import Row
-    from devsel._device import Device
 
 _WORDS: dict[Tenure, str] = {"claim": "claimed", "share": "shared"}
 
 
 @dataclass
-class Job:
+class Holding:
     """A holder, with its figures added up over its devices. What is unknown is None."""
 
     pid: int | None
@@ -36,11 +34,11 @@ class Job:
     used: int | None = None
 
 
-def queue(*, as_json: bool) -> int:
+def main(arguments: Arguments) -> int:
     found = survey(None, everything=False, for_queue=True)
-    report.warn(found.problems)
+    _report.warn(found.problems)
     jobs = _jobs(found.rows)
-    if as_json:
+    if arguments.as_json:
         holders = [
             _about(job.pid, job.seconds)
             | {"devices": list(map(str, job.devices)), "reserved": job.reserved, "used": job.used}
@@ -53,15 +51,15 @@ def queue(*, as_json: bool) -> int:
     return 0
 
 
-def _jobs(rows: list[Row]) -> list[Job]:
-    jobs: dict[object, Job] = {}
+def _jobs(rows: list[Row]) -> list[Holding]:
+    jobs: dict[object, Holding] = {}
     # Under Intel's FLAT hierarchy a card has no row, and its holder shows only on the tiles.
     placed = {holder.pid for row in rows for holder in row.holders if holder.is_on_this_device}
     for row in rows:
         used = row.memory_by_holder()
         for holder in (h for h in row.holders if h.is_on_this_device or h.pid not in placed):
             key = (holder.pid, holder.tenure) if holder.pid else id(holder)
-            job = jobs.setdefault(key, Job(holder.pid, holder.tenure, holder.seconds))
+            job = jobs.setdefault(key, Holding(holder.pid, holder.tenure, holder.seconds))
             if holder.size:
                 job.reserved = (job.reserved or 0) + holder.size
             if row.device in job.devices:  # A pool has a reservation for each of its workers.
@@ -82,9 +80,7 @@ def _about(pid: int | None, seconds: float | None) -> dict[str, Any]:
     }
 
 
-def _draw(jobs: list[Job], waiters: list[Waiter]) -> None:
-    from devsel._cli.table import console
-
+def _draw(jobs: list[Holding], waiters: list[Waiter]) -> None:
     out = console()
     holding = [
         (
@@ -123,8 +119,6 @@ def _clock(seconds: int) -> str:
 
 
 def _table(headers: tuple[str, ...], rows: list[Any]) -> Table:
-    from rich.table import Table
-    from rich.text import Text
 
     table = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:

@@ -1,60 +1,70 @@
-"""`devsel run`: select, then become the command, whose signals and exit status are its own."""
-
-from __future__ import annotations
+"""`devsel run`: select, and then become the command."""
 
 import os
-import sys
+import shlex
+from collections.abc import Iterator
 
-from devsel import _process
-from devsel._cli.handover import wrong_order
-from devsel._host import starting_environment, with_changes
-from devsel._process import report
-from devsel._process.apply import context_for_others
-from devsel._resolver import resolve
-from devsel._resolver.request import Request
+from devsel import _report
+from devsel._cli.arguments import Arguments
+from devsel._launch.start import become
+from devsel._os.environ import starting_environment, with_changes
+from devsel._plan.handover import Launch
+from devsel._plan.plan import Plan
+from devsel._process.others import grant_for_others
+from devsel._resolver.acquire import Grant
+from devsel._resolver.request import Request, Wanted
+from devsel._selector.terms import Locking
 from devsel._text import quoted, say
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, NoReturn
-
-    from devsel._host import Changes
-    from devsel._host.settings import Settings
-    from devsel._plan import Plan
-
-_GUARD_FOLDER = os.path.join(os.path.dirname(_process.__file__), "pythonpath")
-
-
-def run(selector: str, command: list[str], settings: Settings, *, claim: bool = False) -> int:
-    report.warn(wrong_order("run", selector, command))
-    request = Request(selector, "launch", settings, claims_alone=claim)
-    with resolve(request, context_for_others()) as outcome:
-        report.warn(outcome.warnings)
-        report.log_selection(outcome.selector, outcome.plan, outcome.rank, settings)
-        if binding := report.binding_for(outcome.plan, settings):
-            binding.apply()
-        if outcome.claim:
-            outcome.claim.survive_exec()
-        try:
-            return _become(command, environment_for(outcome.plan))
-        except (OSError, ValueError) as error:
-            return cannot_run(command, error)
+# Commands that hand their work on, to where a selection does not reach.
+_SLURM = (
+    "Slurm gives each job and step devices of its own, so this selection may not hold there. "
+    "Put devsel inside it: "
+)
+_SERVER = (
+    "{program} runs its commands in a server, which keeps the devices and the claim of whoever "
+    "started it. Put devsel inside it: "
+)
+_ENGINE = (
+    "a container gets the devices that its arguments name, and not this selection. To name "
+    "these, write: {launch} sh -c '{program} run $(devsel env --shell {program}) IMAGE'"
+)
+_WARNINGS = {
+    "srun": _SLURM + "srun [OPTIONS] {job}",
+    "salloc": _SLURM + "salloc [OPTIONS] srun {job}",
+    "sbatch": _SLURM + "sbatch [OPTIONS] --wrap {quoted_job}",
+    "tmux": _SERVER + "tmux new {quoted_job}",
+    "screen": _SERVER + "screen {job}",
+    "sudo": "sudo may clear this selection's variables. Put devsel inside it: sudo {job}",
+    "docker": _ENGINE,
+    "podman": _ENGINE,
+}
 
 
-def environment_for(plan: Plan) -> dict[str, str]:
-    """PYTHONPATH starts the guard under `keep`, and the cap, even in a Python without devsel."""
-    env = with_changes(os.environ, {**_locale_as_given(), **plan.variables_to_write()})
-    path = env.get("PYTHONPATH")
-    is_needed = plan.guard == "keep" or plan.cap
-    if is_needed and _GUARD_FOLDER not in (path or "").split(os.pathsep):
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, (_GUARD_FOLDER, path)))
-    return env
+def main(arguments: Arguments) -> int:
+    grant = grant_for_command(arguments)
+    try:
+        return become(arguments.command, launch_of(grant, grant.plan))
+    except (OSError, ValueError) as error:
+        return cannot_run(arguments.command, error)
 
 
-def _locale_as_given() -> Changes:
-    """Under the C locale, Python sets LC_CTYPE as it starts. The command must not inherit that."""
-    given = starting_environment() if "LC_CTYPE" in os.environ else None
-    return {"LC_CTYPE": given.get("LC_CTYPE")} if given else {}
+def grant_for_command(arguments: Arguments) -> Grant:
+    """For `run`, and for `each`. The claim ends with this process and its commands."""
+    _report.warn(_wrong_order(arguments.name, arguments.selector, arguments.command))
+    locking: Locking = "required" if arguments.claim else None
+    request = Request(Wanted.read(arguments.selector), arguments.settings(), locking=locking)
+    if arguments.name == "each":
+        request = request._replace(beneficiary="a worker", devices_each=1)
+    return grant_for_others(request)
+
+
+def launch_of(grant: Grant, plan: Plan) -> Launch:
+    """Under the C locale, Python sets LC_CTYPE as it starts. A command must not inherit that."""
+    launch = grant.launch(plan)
+    if "LC_CTYPE" in launch.env and (given := starting_environment()):
+        return launch._replace(env=with_changes(launch.env, {"LC_CTYPE": given.get("LC_CTYPE")}))
+    return launch
 
 
 def cannot_run(command: list[str], error: Exception) -> int:
@@ -65,25 +75,13 @@ def cannot_run(command: list[str], error: Exception) -> int:
     return 127 if missing else 126
 
 
-if sys.platform == "win32":
-
-    def _become(command: list[str], env: dict[str, str]) -> int:
-        """On Windows, `exec` would return to the shell at once, and would end the claim."""
-        import signal
-
-        from devsel._cli import windows
-
-        for number in (signal.SIGINT, signal.SIGBREAK):  # The console sends them to the child too.
-            signal.signal(number, signal.SIG_IGN)
-        child, job = windows.start(command, env)
-        status = child.wait()
-        job.let_go()
-        return status
-
-else:
-
-    def _become(command: list[str], env: dict[str, str]) -> NoReturn:
-        signals: Any = __import__("_signal")  # `signal` would import `enum`.
-        for ignored_by_python in (signals.SIGPIPE, signals.SIGXFSZ):
-            signals.signal(ignored_by_python, signals.SIG_DFL)
-        os.execvpe(command[0], command, env)
+def _wrong_order(subcommand: str, selector: str, command: list[str]) -> Iterator[str]:
+    """A warning if the selection will not reach what `command` runs, and a line that works."""
+    program = os.path.basename(command[0]).removesuffix(".exe")
+    if program not in _WARNINGS:
+        return
+    launch = shlex.join(["devsel", subcommand, selector, "--"])
+    job = f"{launch} COMMAND"
+    yield _WARNINGS[program].format(
+        program=program, launch=launch, job=job, quoted_job=shlex.quote(job)
+    )

@@ -1,15 +1,10 @@
 """Variables as a shell or a service file spells them. A value stays text, or is refused."""
 
-from __future__ import annotations
-
 import shlex
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from devsel._errors import SelectorError
 from devsel._text import quoted
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 
 def _sh(name: str, value: str | None) -> str:

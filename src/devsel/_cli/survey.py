@@ -1,26 +1,24 @@
 """The facts that `devsel list` shows: each device, its load, and who has it."""
 
-from __future__ import annotations
-
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-from devsel._claims import open_ledger
+from devsel._claims.holders import Holder, holders, pids_with_a_right
+from devsel._claims.ledger import Ledger
+from devsel._claims.queue import Waiter
+from devsel._config.settings import Settings
 from devsel._device import Device, Load, by_backend, shown
 from devsel._errors import BusyError, DevselError, NoDeviceError, SelectorError
-from devsel._host import processes, who, with_changes
-from devsel._host.settings import Settings
-from devsel._process.apply import context_for_others
-from devsel._resolver import find_devices
+from devsel._os import processes, who
+from devsel._os.environ import with_changes
+from devsel._process.others import machine_for_others
+from devsel._resolver.acquire import find_devices
 from devsel._resolver.inventory import Inventory
+from devsel._resolver.machine import Machine
+from devsel._resolver.preferences import Preferences
 from devsel._resolver.request import Request
-from devsel.backends import _registry
 from devsel.backends._visit import Visit
-
-if TYPE_CHECKING:
-    from devsel._claims.holders import Holder
-    from devsel._claims.queue import Waiter
-    from devsel._resolver.request import Context
 
 
 @dataclass
@@ -83,8 +81,7 @@ class Row:
         }
 
 
-@dataclass
-class Survey:
+class Survey(NamedTuple):
     rows: list[Row]
     problems: list[str]
     masks: list[str]  # The inherited variables that the numbers count inside.
@@ -96,20 +93,20 @@ class Survey:
 def survey(selector: str | None, *, everything: bool, for_queue: bool = False) -> Survey:
     """`for_queue` adds the tiles, and does not read the configuration."""
     with Visit():
-        return _survey(selector, context_for_others(), everything=everything, for_queue=for_queue)
+        return _survey(selector, machine_for_others(), everything=everything, for_queue=for_queue)
 
 
-def _survey(selector: str | None, context: Context, *, everything: bool, for_queue: bool) -> Survey:
-    inventory, settings = context.inventory, Settings(context.current_env)
+def _survey(selector: str | None, machine: Machine, *, everything: bool, for_queue: bool) -> Survey:
+    inventory, settings = machine.inventory, Settings(machine.current_env)
     if selector is None:
         names = [*inventory.accelerators, "cpu"]
         rows = [
             Row(d) for d in inventory.everything() if for_queue or d.placement.state != "nested"
         ]
     else:
-        request = Request(selector, "look", settings)
-        names = inventory.backends_meant_by(request.selector(context.current_env).terms)
-        rows = _matching(request, names, context)
+        request = Request.to_look(selector, settings)
+        names = inventory.backends_meant_by(request.wanted.selector(machine.current_env).terms)
+        rows = _matching(request, names, machine)
     if everything:
         rows += [row for name in names for row in _hidden(name, inventory)]
         rows.sort(key=lambda row: row.device.backend == "cpu")
@@ -118,27 +115,27 @@ def _survey(selector: str | None, context: Context, *, everything: bool, for_que
     warnings = inventory.mask_warnings()
     bad_configuration = None
     try:
-        warnings += [] if for_queue else _mark_avoided(rows, inventory)
+        warnings += [] if for_queue else _mark_avoided(rows, machine.preferences())
     except SelectorError as error:
         bad_configuration = error
     except NoDeviceError as error:
         problems.append(str(error))
-    working = map(_registry.get, filter(inventory.is_working, names))
+    working = (machine.backends[name] for name in names if inventory.is_working(name))
     masks = [mask for backend in working for mask in backend.masks_in(inventory.env)]
     masks = [] if everything else list(dict.fromkeys(masks))
     return Survey(rows, problems, masks, warnings, waiters, bad_configuration)
 
 
-def _matching(request: Request, names: list[str], context: Context) -> list[Row]:
+def _matching(request: Request, names: list[str], machine: Machine) -> list[Row]:
     """A missing `cuda:9` is an error. A pick, a whole backend or a broken one may give none."""
     try:
-        return [Row(device) for device in find_devices(request, context)]
+        return [Row(device) for device in find_devices(request, machine)]
     except BusyError:
         return []
     except NoDeviceError:
-        terms = request.selector(context.current_env).terms
+        terms = request.wanted.selector(machine.current_env).terms
         are_whole_backends = all(str(term) == term.backend for term in terms)
-        if are_whole_backends or any(name in context.inventory.problems for name in names):
+        if are_whole_backends or any(name in machine.inventory.problems for name in names):
             return []
         raise
 
@@ -148,13 +145,13 @@ def _hidden(name: str, inventory: Inventory) -> list[Row]:
     if not inventory.is_working(name):
         return []
     rows, known, env = [], inventory.of(name), inventory.env
-    backend = _registry.get(name)
+    backend = inventory.backends[name]
     for variable in (masks := backend.masks_in(env)):
         # Lifting one may bring another into force, which then shares the blame.
         behind = backend.masks_in(with_changes(env, {variable: None}))
         lifted = [variable, *(other for other in behind if other not in masks)]
         env = with_changes(env, dict.fromkeys(lifted))
-        wider = shown(Inventory(env).of(name))
+        wider = shown(Inventory(inventory.backends, env).of(name))
         rows += [Row(d, hidden_by=lifted) for d in wider if d not in known]
         known = [*known, *wider]
     return rows
@@ -176,9 +173,8 @@ def _measure(rows: list[Row], inventory: Inventory) -> list[str]:
     return problems
 
 
-def _mark_avoided(rows: list[Row], inventory: Inventory) -> list[str]:
+def _mark_avoided(rows: list[Row], preferences: Preferences) -> list[str]:
     """Mark the rows that the configuration avoids, and give its warnings."""
-    preferences = inventory.preferences()
     for name, devices in by_backend(row.device for row in rows).items():
         avoided = preferences.avoided(name, devices)
         for row in rows:
@@ -189,17 +185,16 @@ def _mark_avoided(rows: list[Row], inventory: Inventory) -> list[str]:
 def _find_claims(rows: list[Row], inventory: Inventory) -> list[Waiter]:
     """Fill in each row's holders, and give the waiters."""
     try:
-        ledger = open_ledger(inventory.env, create=False)
+        ledger = Ledger(inventory.env, create=False)
     except DevselError:  # Then there are no claims to see.
         return []
-    from devsel._claims.holders import holders, pids_with_a_right
-
-    with ledger:
-        found = holders(ledger, [row.device for row in rows])
+    with closing(ledger):
+        devices = [row.device for row in rows]
+        found, standings = holders(ledger, devices), ledger.look(devices)
         for row in rows:
             row.holders = found[row.device]
             row.entitled = pids_with_a_right(row.holders)
-            row.claimed = bool(row.entitled) or ledger.is_claimed(row.device)
+            row.claimed = bool(row.entitled) or standings[row.device].is_claimed
         return list(ledger.queue.ahead())[::-1]
 
 

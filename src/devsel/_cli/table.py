@@ -1,25 +1,21 @@
 """The table of devices. All that comes from outside goes in as `Text`, so none of it is markup."""
 
-from __future__ import annotations
-
 import sys
-from typing import TYPE_CHECKING
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from devsel._host import who
+from devsel._cli.survey import Row, Survey
+from devsel._os import who
 from devsel._selector.pick import IDLE_PERCENT
 from devsel._text import counted, listed, printable, size
-from devsel.backends._names import BRAND_WORDS
-
-if TYPE_CHECKING:
-    from devsel._cli.survey import Row, Survey
 
 _PIPE_WIDTH = 400  # So that a reader such as grep gets each device whole, on one line.
 _ROOMY = 110  # From this many columns on, names and addresses are given in full.
 _MOST_NAMED = 4  # holders of one device
+# The parts of a device's name that a narrow table leaves out, since the selector tells the vendor.
+_BRAND_WORDS = ("NVIDIA ", "GeForce ", "AMD ", "Intel(R) ", "(TM)", "(R)", " Processor")
 _UNKNOWN = Text("-", "dim")
 
 
@@ -101,7 +97,7 @@ def _hidden_notes(survey: Survey, masks: list[str]) -> list[Text]:
 
 def _name(row: Row, roomy: bool) -> Text:
     device, name = row.device, printable(row.device.name or "")
-    for word in () if roomy else BRAND_WORDS:
+    for word in () if roomy else _BRAND_WORDS:
         name = name.replace(word, "")
     label = "lost" if device.placement.state == "lost" else device.placement.label
     marks = [printable(label), "integrated" if device.integrated else ""]

@@ -1,19 +1,14 @@
 """One device's memory figures, and the calls that go with measuring. None of it starts torch."""
 
-from __future__ import annotations
-
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from devsel._frameworks import torch_name
+from devsel._device import Device
+from devsel._frameworks.devices import torch_name
 from devsel._memory import Memory
-from devsel.backends import _registry
-from devsel.backends._names import TORCH_BUILDS
-from devsel.backends._torch import torch_vendor
-
-if TYPE_CHECKING:
-    from devsel._device import Device
-    from devsel._host import Environment
+from devsel._os.environ import Environment
+from devsel.backends._registry import INSTALLED
+from devsel.backends._torch import TORCH_BUILDS, torch_vendor
 
 _TORCH_FIGURES = (
     "memory_allocated",
@@ -24,7 +19,7 @@ _TORCH_FIGURES = (
 
 
 def measure(device: Device, env: Environment) -> Memory:
-    (load,) = _registry.get(device.backend).load([device], env)
+    (load,) = INSTALLED[device.backend].load([device], env)
     return Memory(device.total_memory, load.free_memory, *_torch_figures(device, env))
 
 
@@ -68,4 +63,4 @@ def _torch_module(device: Device) -> Any:
     torch, name = sys.modules.get("torch"), device.backend
     if torch is None or name == "cpu" or (name in TORCH_BUILDS.values() and torch_vendor() != name):
         return None
-    return getattr(torch, _registry.get(name).torch_type or name, None)
+    return getattr(torch, INSTALLED[name].torch_type or name, None)

@@ -1,127 +1,103 @@
-"""Putting this process under a new plan: by a commit if that is in time, or else by a restart."""
-
-from __future__ import annotations
+"""Putting this process under a new plan: by a commit if that is in time, or else by a respawn."""
 
 import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import _devsel_interrupts
-from devsel._host import notes
-from devsel._process import report
-from devsel._process.state import commit, snapshot
-from devsel._resolver import resolve
-from devsel._resolver.request import Context, Request
-from devsel._resolver.variables import involved
-from devsel._text import listed, quoted
-from devsel.backends import _registry, _runtimes, _visit
+from _devsel_hook import interrupts, notes
+from devsel import _report
+from devsel._config.settings import Settings
+from devsel._os.environ import Changes, Environment
+from devsel._plan import handover
+from devsel._plan.plan import Plan
+from devsel._process.state import State, commit
+from devsel._resolver.acquire import acquire
+from devsel._resolver.machine import Machine
+from devsel._resolver.request import Request, Wanted
+from devsel._text import listed
+from devsel.backends import _runtimes, _visit
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from devsel._process.calls import UseCall
 
-    from devsel._host import Changes, Environment
-    from devsel._host.settings import Settings
-    from devsel._plan import Plan
-    from devsel._process.calls import Call
-    from devsel._process.state import State
+_REUSED = {"joblib": "joblib.externals.loky.reusable_executor", "loky": "loky.reusable_executor"}
 
 
-def apply(request: Request, state: State, context: Context, call: Call | None) -> Plan:
+def apply(request: Request, state: State, machine: Machine, call: "UseCall | None") -> Plan:
     """`call` is the use() that makes the request, or None if DEVSEL makes it."""
-    env, settings = context.current_env, request.settings
-    with resolve(request, context) as outcome:
-        plan = outcome.plan
-        variables = _variables_to_write(plan, context)
-        if call is None and state.phase != "chosen":
-            after = state.allocated(plan, outcome.claim, variables)
+    env, grant = machine.current_env, acquire(request, machine)
+    with grant.claim.released_on_error() as claim:
+        plan, variables = grant.plan, _variables_to_write(grant.plan, machine)
+        if call is None and not state.has_chosen:
+            after = state.allocated(plan, claim, variables)
         else:
-            after = state.chosen(plan, outcome.claim, variables, env)
-        report.warn([*outcome.warnings, *_warnings(plan, state, context)])
-        if outcome.claim:
-            outcome.claim.survive_exec()  # For a restart, or an exec of the program's own.
-
-        why = _why_too_late(plan, context)
+            after = state.chosen(plan, claim, variables, env)
+        _report.warn([*grant.warnings, *_warnings(plan, state, machine)])
+        claim.survive_exec()  # For a respawn, or an exec of the program's own.
+        why_too_late = _why_too_late(plan, machine)
         _visit.leave()  # It takes time, in which a signal may still end this call.
-        if why:
-            from devsel._process.restart import restart
+        if why_too_late:
+            from devsel._process.respawn import respawn
 
-            # This never returns: it executes the process again, or raises.
-            if call:  # Until its second life reaches this use(), it is guarded as it was now.
+            if call:  # The present guard stays until the second life reaches this use().
                 variables[notes.GUARD] = env.get(notes.GUARD)
-            restart(after, variables, why=why, selector=outcome.selector, settings=settings)
-
-        binding = report.binding_for(plan, settings)
-        report.log_selection(outcome.selector, plan, outcome.rank, settings)
+            respawn(after, variables, why_too_late, grant)  # It never returns.
+        cpus = handover.cpus_for(plan, request.settings)
+        grant.log()
         if call:
             after, variables = call.add_to(plan, after, variables)
-        backends = involved(plan.devices, context.inventory) if plan.hides or plan.changes else []
-        _devsel_interrupts.check()
-        outcome.hand_over_claim()  # Nothing can fail from here on, and the state owns the claim.
-    commit(after, variables, binding=binding, in_time_for=backends)
+        backends = machine.inventory.involved(plan.devices) if plan.hides or plan.changes else []
+        interrupts.check()
+    commit(after, variables, cpus=cpus, in_time_for=backends)  # The state now owns the claim.
     return plan
 
 
-def apply_variable(state: State, env: Environment, settings: Settings) -> None:
+def apply_devsel(state: State, env: Environment, settings: Settings) -> None:
     """Apply the selector in DEVSEL."""
-    text = env["DEVSEL"]
-    context, request = context_of(state, env), Request(text, "use", settings)
-    in_force = state.plan_in_force(env) if state.has_restarted else None
-    if in_force and in_force.owner.request_key == request.key:
-        # The program sets DEVSEL itself, was restarted for it, and has now set it once more.
-        commit(state, {"DEVSEL": state.child_selector})
+    machine, wanted = state.machine(env), Wanted.read(env["DEVSEL"])
+    in_force = state.plan_in_force(env) if state.has_respawned else None
+    if in_force and in_force.owner.request_key == wanted.key:
+        # The program sets DEVSEL itself, was respawned for it, and has now set it once more.
+        commit(state, {"DEVSEL": state.child_selector}, cpus=handover.cpus_for(in_force, settings))
         return
-    if context.inherited and context.inherited.child_selector == text:
+    if machine.inherited and machine.inherited.child_selector == env["DEVSEL"]:
         # A launcher left this for its ranks. Their own use() may repeat the launcher's selector.
-        request = Request(text, "use", settings, key=context.inherited.owner.request_key)
-    apply(request, state, context, None)
+        wanted = wanted._replace(key=machine.inherited.owner.request_key)
+    apply(Request(wanted, settings, beneficiary="this process"), state, machine, None)
 
 
-def context_of(state: State, env: Environment) -> Context:
-    return Context(env, state.baseline, state.claim_of_use)
-
-
-def context_for_others() -> Context:
-    """The context for a call that leaves this process as it is, and so cannot apply a DEVSEL."""
-    state, env = snapshot()
-    if text := state.pending_selector(env):
-        late = f"DEVSEL was set to {quoted(text)} after `import devsel`, so this call ignores it."
-        report.warn([f"{late} Call devsel.use() first, which applies it."])
-    return context_of(state, env)
-
-
-def _variables_to_write(plan: Plan, context: Context) -> Changes:
-    variables = plan.variables_to_write()
+def _variables_to_write(plan: Plan, machine: Machine) -> Changes:
+    variables = handover.variables_for(plan)
     if plan.hides:
         return variables
     # Nothing is hidden, so a record is written only for two reasons: to tell children what a pick
     # came to, or to replace an earlier record.
-    if not plan.owner.has_pick and notes.RECORD not in context.current_env:
+    if not plan.owner.has_pick and notes.RECORD not in machine.current_env:
         variables[notes.RECORD] = None
     # A launcher that chooses a device for itself must still pass its split on.
-    if context.inherited and not context.rank:
-        variables["DEVSEL"] = context.inherited.child_selector
+    if machine.inherited and not machine.rank:
+        variables["DEVSEL"] = machine.inherited.child_selector
     return variables
 
 
-def _why_too_late(plan: Plan, context: Context) -> str | None:
+def _why_too_late(plan: Plan, machine: Machine) -> str | None:
     if not plan.hides:
         return None
-    names = filter(context.inventory.is_present, involved(plan.devices, context.inventory))
-    backends = map(_registry.get, names)
+    names = filter(machine.inventory.is_present, machine.inventory.involved(plan.devices))
+    backends = (machine.backends[name] for name in names)
     return _runtimes.why_too_late(
-        backends, plan.devices, plan.backend_variables, context.current_env
+        backends, plan.devices, plan.backend_variables, machine.current_env
     )
 
 
-def _warnings(plan: Plan, state: State, context: Context) -> Iterator[str]:
+def _warnings(plan: Plan, state: State, machine: Machine) -> Iterator[str]:
     moves = any(
-        context.current_env.get(name) != value for name, value in plan.backend_variables.items()
+        machine.current_env.get(name) != value for name, value in plan.backend_variables.items()
     )
-    if moves and "multiprocessing" in sys.modules:
-        from devsel._process.children import workers_out_of_reach
-
-        yield from workers_out_of_reach()
+    if moves:
+        yield from _workers_out_of_reach()
     # The program may have overwritten the variables that DEVSEL or a parent gave it.
-    overwritten = state.plan if state.phase != "chosen" and not context.inherited else None
+    overwritten = state.plan if not state.has_chosen and not machine.inherited else None
     if overwritten and overwritten.hides:
         outside = [d for d in plan.devices if d not in overwritten.devices and d.backend != "cpu"]
         if outside:
@@ -129,4 +105,23 @@ def _warnings(plan: Plan, state: State, context: Context) -> Iterator[str]:
                 f"this process was given {listed(overwritten.devices)}, but has since changed the "
                 f"visible devices by hand, and now gets {listed(d.pci or d for d in outside)} "
                 "from outside that."
+            )
+
+
+def _workers_out_of_reach() -> Iterator[str]:
+    """A warning for each library whose processes run already, and will be given later work."""
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    if getattr(server, "_forkserver_pid", None) is not None:
+        yield (
+            "multiprocessing's fork server is already running, so its new children do not get this "
+            "selection. Select before the first of them, or use the spawn start method."
+        )
+    for library, name in _REUSED.items():
+        module = sys.modules.get(name)
+        storage = getattr(module, "_executor_storage", None)  # Newer ones keep one for each thread.
+        executor = getattr(storage, "executor", None) or getattr(module, "_executor", None)
+        if getattr(executor, "_processes", None):
+            yield (
+                f"{library} will reuse workers that do not have this selection. Select before "
+                f"starting them, or end them with {name}.get_reusable_executor().shutdown()."
             )

@@ -1,14 +1,10 @@
-"""How this process stood when devsel was imported. A restart begins from there again."""
-
-from __future__ import annotations
+"""How this process stood when devsel was imported. A respawn begins from there again."""
 
 import os
+import select
 import stat
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Literal
+from typing import Literal
 
 
 def file_behind(descriptor: int) -> tuple[int, int] | None:
@@ -34,8 +30,6 @@ def stdin_pipe() -> Literal["data", "open", "ended"] | None:
         return None
     if stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFSOCK):
         return None
-    import select
-
     if not hasattr(select, "poll"):  # Some builds for macOS lack it.
         return None
     poll = select.poll()

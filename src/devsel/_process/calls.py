@@ -4,50 +4,44 @@ Those calls must not select a second time, inside the parent's selection. So eac
 it was called in `_DEVSEL_CALLS`, and a new worker recognises the calls by that.
 """
 
-from __future__ import annotations
-
 import sys
+import zlib
+from typing import Any
 
+from _devsel_hook import notes
+from devsel import _report
+from devsel._config.settings import Settings
 from devsel._device import Device, Placement, identity
 from devsel._errors import NoDeviceError
-from devsel._host import notes, with_changes
-from devsel._host.notes import DamagedError, checked, optional
-from devsel._process import report
-from devsel._resolver import resolve
-from devsel._resolver.request import Request, request_key
+from devsel._os.environ import Changes, Environment, with_changes
+from devsel._plan import codec
+from devsel._plan.codec import checked, optional
+from devsel._plan.plan import Plan
+from devsel._process.state import CallKey, State
+from devsel._resolver.acquire import acquire
+from devsel._resolver.machine import Machine
+from devsel._resolver.request import Request, Wanted
 from devsel._text import listed
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, TypeAlias
-
-    from devsel._host import Changes, Environment
-    from devsel._host.settings import Settings
-    from devsel._plan import Plan
-    from devsel._process.state import State
-    from devsel._resolver.request import Context
-
-    # A call is known by its file and line. Calls with hide=False may each have another device, so
-    # they are also known by a checksum of the request, and the identities that they gave are noted.
-    # The list is empty if the same call has returned different devices.
-    Calls: TypeAlias = dict[tuple[str, int | None], list[tuple[str, str]]]
 
 _MOST_CALLS = 64  # They travel in a variable, whose size is limited.
 
 
-class Call:
-    """One call of use(), from the program's own code."""
+class UseCall:
+    """One call of use().
 
-    def __init__(self, value: object, env: Environment, *, hide: bool) -> None:
+    A program that chooses for itself may change its mind, so its call ends the guard. A call that
+    `keeps_the_guard` is made for the program by a tool, such as pytest's plugin.
+    """
+
+    def __init__(
+        self, value: object, env: Environment, *, hide: bool, keeps_the_guard: bool
+    ) -> None:
         self._env = env
         self._hide = hide
-        self._names_devices = value is not None
-        self._site = report.call_site()
+        self._ends_the_guard = not keeps_the_guard and (value is not None or notes.GUARD not in env)
+        self._site = _report.call_site()
         self._key = self._site, None if hide else _checksum(value)
-        try:
-            self._ancestors: Calls = notes.unpack(env.get(notes.CALLS, ""), _decode) or {}
-        except DamagedError:
-            self._ancestors = {}
+        self._ancestors = codec.read(env, notes.CALLS, _decode) or {}
 
     def is_imported_again(self) -> bool:
         process = sys.modules.get("multiprocessing.process")
@@ -55,7 +49,7 @@ class Call:
         return bool(is_importing_main) and any(self._site == site for site, _ in self._ancestors)
 
     def answer_as_in_parent(
-        self, in_force: Plan | None, settings: Settings, context: Context
+        self, in_force: Plan | None, settings: Settings, machine: Machine
     ) -> Plan:
         """The devices that this call gave the parent without hiding, or else those in force.
 
@@ -63,7 +57,7 @@ class Call:
         """
 
         def unhidden(value: object) -> Plan:
-            return resolve(Request(value, "look", settings, hide=False), context).plan
+            return acquire(Request.to_look(value, settings)._replace(hide=False), machine).plan
 
         noted = [] if self._hide else self._ancestors.get(self._key, [])
         devices = [Device(backend, 0, placement=Placement(key)) for backend, key in noted]
@@ -76,13 +70,12 @@ class Call:
         if not self._hide and list(plan.devices) != devices:
             fault = "this worker cannot repeat its parent's use(hide=False)"
             fix = "Choose inside the worker's function instead."
-            report.warn([f"{fault}, and gets {listed(plan.devices)}. {fix}"])
+            _report.warn([f"{fault}, and gets {listed(plan.devices)}. {fix}"])
         return plan
 
     def add_to(self, plan: Plan, state: State, variables: Changes) -> tuple[State, Changes]:
         """The state and the variables to commit, with this call and its result added to them."""
-        if self._names_devices or notes.GUARD not in self._env:
-            # A program that chooses for itself may change its mind, so the guard ends.
+        if self._ends_the_guard:
             variables = variables | {notes.GUARD: None}
         calls = dict(state.calls)
         gave = [] if self._hide else [identity(device) for device in plan.devices]
@@ -93,17 +86,15 @@ class Call:
         # Without a record nothing is hidden or picked, and a worker can simply repeat the call.
         if notes.RECORD in with_changes(self._env, variables):
             newest = dict(list((self._ancestors | calls).items())[-_MOST_CALLS:])
-            variables = variables | {notes.CALLS: notes.pack(newest)}
-        return state.updated(calls=calls), variables
+            variables = variables | {notes.CALLS: codec.pack(newest)}
+        return state._replace(calls=calls), variables
 
 
 def _checksum(value: object) -> int:
-    import binascii
-
-    return 0 if value is None else binascii.crc32(ascii(request_key(value)).encode())
+    return 0 if value is None else zlib.crc32(ascii(Wanted.read(value).key).encode())
 
 
-def _decode(note: dict[Any, Any]) -> Calls:
+def _decode(note: dict[Any, Any]) -> dict[CallKey, list[tuple[str, str]]]:
     return {
         (checked(site, str), optional(checksum, int)): [
             (checked(backend, str), checked(key, str)) for backend, key in identities

@@ -1,36 +1,33 @@
 """The guard's judge: what a program's own write to the variables means for its selection.
 
-`_devsel_guard` notices the writes, and calls `judge`. The judge asks the backends what their
+`_devsel_hook.guard` notices the writes, and calls `judge`. The judge asks the backends what their
 runtimes would show, so it holds for every vendor, and for outside backends too.
 """
 
-from __future__ import annotations
+from collections.abc import Mapping
+from typing import Any
 
-from devsel._device import by_backend, covers
+from devsel._config.settings import Layer
+from devsel._device import Device, by_backend, covers
 from devsel._errors import NoDeviceError
-from devsel._host import with_changes
+from devsel._os.environ import Changes, Environment, with_changes
 from devsel._resolver.inventory import Inventory
 from devsel._text import is_number, listed
-from devsel.backends import _registry
 from devsel.backends._masks import named_in
+from devsel.backends._registry import INSTALLED
 from devsel.backends._visit import Visit
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from _devsel_guard import Orders, Verdict
-    from devsel._device import Device
-    from devsel._host import Changes, Environment
-    from devsel._host.settings import Layer
 
-
-def judge(orders: Orders, env: Environment, written: Changes) -> Verdict:
+def judge(
+    orders: Mapping[str, Any], env: Environment, written: Changes
+) -> tuple[Changes, str | None]:
     """The variables' values once `written` is written over `env`, and what to say of that."""
     with Visit():
         given = _Given(orders, env)
-        return _verdict(given, _Write(written, env, given), keeps=orders["keeps"])
+        return _ruling(given, _Write(written, env, given), keeps=orders["keeps"])
 
 
-def _verdict(given: _Given, write: _Write, *, keeps: bool) -> Verdict:
+def _ruling(given: "_Given", write: "_Write", *, keeps: bool) -> tuple[Changes, str | None]:
     as_written = {name: write.env.get(name) for name in given.variables}
     if not keeps:
         left = f"the job has left its selection ({given.names_of(given.devices)})"
@@ -52,13 +49,13 @@ class _Given:
     devices:   its accelerators. There are none if it is the CPU.
     """
 
-    def __init__(self, orders: Orders, env: Environment) -> None:
+    def __init__(self, orders: Mapping[str, Any], env: Environment) -> None:
         self.variables = orders["selected"]
         self.env = with_changes(env, self.variables)
         self.backends = list(orders["devices"])
         self._names: dict[Device, str] = {}
         for backend, names in orders["devices"].items():
-            if len(found := _registry.get(backend).would_show(self.env)) != len(names):
+            if len(found := INSTALLED[backend].would_show(self.env)) != len(names):
                 raise NoDeviceError(f"{listed(names)} cannot be found again")
             self._names.update(zip(found, names, strict=True))
         self.devices = list(self._names)
@@ -73,12 +70,12 @@ class _Given:
     def shown_under(self, env: Environment) -> list[Device]:
         """Every accelerator that the runtimes would show. Only those that may differ are asked."""
         moved = {name for name, value in self.variables.items() if env.get(name) != value}
-        inventory, shown = Inventory(env), by_backend(self.devices)
+        inventory, shown = Inventory(INSTALLED, env), by_backend(self.devices)
         for name in dict.fromkeys([*self.backends, *inventory.accelerators]):
-            if moved.isdisjoint(inventory.ask(name, "finding", lambda b: b.variables) or ()):
+            if moved.isdisjoint(inventory.variables_of([name])):
                 continue
             if name in self.backends:
-                shown[name] = _registry.get(name).would_show(env)
+                shown[name] = INSTALLED[name].would_show(env)
             elif inventory.is_present(name):  # If its driver is broken, it shows nothing.
                 shown[name] = inventory.ask(name, "listing", lambda b: b.would_show(env)) or []
         return [device for own in shown.values() for device in own]
@@ -102,7 +99,7 @@ class _Given:
     def _narrowed(self, devices: list[Device], layer: Layer) -> Changes:
         variables = dict(self.variables)
         for name in self.backends:
-            changes = _registry.get(name).select_among(devices, self.env, layer)
+            changes = INSTALLED[name].select_among(devices, self.env, layer)
             variables |= {n: v for n, v in changes.items() if v is not None and n in variables}
         return variables
 
@@ -124,7 +121,7 @@ class _Write:
 
         # A removed variable is no mask any more, so the backends are asked as if it were still set.
         all_set = with_changes(env, {name: value or "" for name, value in written.items()})
-        inventory = Inventory(all_set)
+        inventory = Inventory(INSTALLED, all_set)
         masks = [
             (name, variable)
             for name in dict.fromkeys([*given.backends, *inventory.accelerators])
@@ -149,7 +146,7 @@ class _Write:
         before = [device for device in self._given.devices if device in self._shown_before]
         if self.backend is None or not (self.named or self.is_heeded):
             return before
-        backend, env = _registry.get(self.backend), self._given.env
+        backend, env = INSTALLED[self.backend], self._given.env
         own = self._own(self._given.devices)
         own_mask = next((env[variable] for variable in backend.masks_in(env)), "")
         taken = [own[at] for at in positions_meant(self.named, named_in(own_mask), len(own))]

@@ -1,27 +1,25 @@
 """What would be lost or repeated if this process were executed again."""
 
-from __future__ import annotations
-
 import io
 import os
 import sys
+import threading
+import traceback
 import types
+from collections.abc import Iterator
+from typing import Any
 
-from devsel import backends
-from devsel._host import processes
+from devsel._os import processes
 from devsel._process import beginning
+from devsel._process.state import State
+from devsel.backends._visit import DRIVER_THREAD
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
+Hazard = tuple[str, str]  # What stands in the way, and the way out.
 
-    Hazard = tuple[str, str]  # What stands in the way, and the way out.
-
-SELECT_EARLIER = (
+_SELECT_EARLIER = (
     "Select before the first call that touches a device, or start the program with DEVSEL set."
 )
-_WAIVE = f"{SELECT_EARLIER} Or pass respawn=True to restart all the same."
+_WAIVE = f"{_SELECT_EARLIER} Or pass respawn=True to restart all the same."
 _KERNEL = (
     "a restart would lose this session's variables",
     "Restart the kernel and select in the first cell, "
@@ -35,8 +33,8 @@ _TESTS = (
     "a restart would run the tests again and lose their report",
     "Run `pytest --devsel SELECTOR`, set DEVSEL, or select in a subprocess.",
 )
-_DEBUGGER = "a restart would end the debugger", SELECT_EARLIER
-# The hazard of restarting while code of each of these packages is on a thread's stack.
+_DEBUGGER = "a restart would end the debugger", _SELECT_EARLIER
+# The hazard of respawning while code of each of these packages is on a thread's stack.
 _HOSTS = {
     **dict.fromkeys(("ipykernel", "marimo"), _KERNEL),
     **dict.fromkeys(("_pytest", "xdist", "unittest"), _TESTS),
@@ -45,19 +43,19 @@ _HOSTS = {
 }
 
 
-def first(*, waive: bool) -> Hazard | None:
-    """The first reason not to restart, if any. `waive` skips threads, children and stdin."""
+def first(state: State, respawn: bool | None) -> Hazard | None:
+    """The first reason not to respawn, if any. `respawn=True` skips threads, children and stdin."""
     if sys.platform == "win32":
-        return "Windows cannot restart a process in place", SELECT_EARLIER
-    return next(_certain(), None) or (None if waive else next(_possible(), None))
+        return "Windows cannot restart a process in place", _SELECT_EARLIER
+    return next(_certain(state, respawn), None) or (None if respawn else next(_possible(), None))
 
 
-def _certain() -> Iterator[Hazard]:
+def _certain(state: State, respawn: bool | None) -> Iterator[Hazard]:
     running = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in _frames()}
     yield from (hazard for host, hazard in _HOSTS.items() if host in running)
     if hasattr(sys, "ps1") or sys.flags.inspect:
         yield _PROMPT
-    if _is_worker():
+    if state.is_worker or _is_forked_or_spawned():
         yield (
             "a worker or a forked child cannot be restarted",
             "Give each worker its device from birth with devsel.DevicePoolExecutor.",
@@ -65,22 +63,31 @@ def _certain() -> Iterator[Hazard]:
     if not sys.executable or getattr(sys, "frozen", False) or not sys.orig_argv[1:]:
         yield (
             "this program was not started from a script that Python could run again",
-            SELECT_EARLIER,
+            _SELECT_EARLIER,
         )
     program = sys.argv[0] if sys.argv else ""
     if program in ("", "-") or program.startswith(("/dev/stdin", "/dev/fd/", "/proc/")):
-        yield "the program was read from a stream, which cannot be read again", SELECT_EARLIER
+        yield "the program was read from a stream, which cannot be read again", _SELECT_EARLIER
     if _in_process_group():
-        yield "a restart would break the process group that it has joined", SELECT_EARLIER
+        yield "a restart would break the process group that it has joined", _SELECT_EARLIER
     if [beginning.file_behind(descriptor) for descriptor in range(3)] != beginning.STREAMS:
-        yield "a standard stream is redirected, and a restart could not undo that", SELECT_EARLIER
+        yield "a standard stream is redirected, and a restart could not undo that", _SELECT_EARLIER
+    if respawn is False:
+        yield "respawn is turned off", _SELECT_EARLIER
+    if state.has_respawned:
+        yield "the program has been restarted once already", _SELECT_EARLIER
+    if state.calls:  # The earlier use() would run first again, and undo this selection.
+        yield (
+            "a restart would only repeat the earlier use()",
+            "Select once, or run the other work with devsel.on.",
+        )
 
 
 def _possible() -> Iterator[Hazard]:
     """The hazards that a caller may know to be harmless."""
     # A backend's own threads do not count. One may still be leaving a driver, or be stuck in it.
-    started_by = (stack[-1].f_globals.get("__name__", "") for stack in _stacks())
-    if sum(not module.startswith(f"{backends.__name__}.") for module in started_by) > 1:
+    drivers = {thread.ident for thread in threading.enumerate() if thread.name == DRIVER_THREAD}
+    if len(_innermost_frames().keys() - drivers) > 1:
         yield "a restart would end its other threads", _WAIVE
     if _has_children():
         yield "a restart would start its child processes twice", _WAIVE
@@ -88,20 +95,18 @@ def _possible() -> Iterator[Hazard]:
         yield "it has read from stdin, and a restart could not read that again", _WAIVE
 
 
-def _stacks() -> list[list[types.FrameType]]:
-    """Each thread's frames, innermost first."""
-    stacks = [[frame] for frame in sys._current_frames().values()]  # noqa: SLF001
-    for stack in stacks:
-        while caller := stack[-1].f_back:
-            stack.append(caller)
-    return stacks
+def _innermost_frames() -> dict[int, types.FrameType]:
+    return sys._current_frames()  # noqa: SLF001 (Python documents it.)
 
 
 def _frames() -> list[types.FrameType]:
-    return [frame for stack in _stacks() for frame in stack]
+    """Those of every thread."""
+    return [
+        each for frame in _innermost_frames().values() for each, _ in traceback.walk_stack(frame)
+    ]
 
 
-def _is_worker() -> bool:
+def _is_forked_or_spawned() -> bool:
     process = sys.modules.get("multiprocessing.process")
     if process and (process.parent_process() or hasattr(process.current_process(), "_inheriting")):
         return True

@@ -1,73 +1,80 @@
-"""Where a Slurm job or step begins, the selection of the process that submitted it ends.
+"""Where a scheduler's job or step begins, the selection of the process that submitted it ends.
 
-Slurm copies the submitter's variables and then rewrites only its own masks. The others, such as
-HIP's, would go on hiding devices in the job, by numbers that now mean other cards.
+A scheduler copies the submitter's variables and then rewrites only its own masks. The others, such
+as HIP's, would go on hiding devices in the job, by numbers that now mean other cards.
 """
 
-from __future__ import annotations
-
-import _devsel_guard
+from _devsel_hook import notes
+from _devsel_hook.notes import Scope
+from devsel import _report
+from devsel._cluster import slurm
 from devsel._device import shown
 from devsel._frameworks import cap
-from devsel._host import notes, with_changes
-from devsel._plan import last_plan
-from devsel._process import report
+from devsel._os.environ import Changes, Environment, with_changes
+from devsel._plan import handover, record
+from devsel._plan.plan import Plan
+from devsel._plan.record import are_shown
 from devsel._process.state import commit, snapshot
-from devsel._resolver.grant import missing_masks
 from devsel._resolver.inventory import Inventory
+from devsel._resolver.scheduled import missing_masks, scheduler_masks
 from devsel._text import listed
-from devsel.backends import _registry, _runtimes
-from devsel.backends._names import SLURM_MASKS
+from devsel.backends._masks import named_in
+from devsel.backends._registry import INSTALLED
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devsel._host import Changes, Environment
-    from devsel._plan import Plan
-
-_NOTES = (notes.RECORD, notes.LEASES, notes.CALLS, notes.GUARD, notes.CAP)
+_NOTES = (notes.RECORD, notes.LEASES, notes.CALLS, notes.GUARD, notes.CAP, notes.CPUS)
 
 
 def leave_submitters_selection() -> None:
     state, env = snapshot()
-    plan, job = last_plan(env, on_any_machine=True), _devsel_guard.job_of(env)
-    if plan is None or plan.origin is None or plan.origin.job == job:
+    if (found := record.read(env)) is None:
         return
-    variables = plan.taken_back_from(env) | cap.taken_back_from(env) | dict.fromkeys(_NOTES)
-    # Slurm may have written the very same mask. The submitter's earlier one would be wrong then.
-    variables |= dict.fromkeys(SLURM_MASKS.intersection(variables))
-    variables |= missing_masks(with_changes(env, variables))
+    plan, left = found[0], found[1].left_by(env)
+    if left.isdisjoint(("job", "step")):
+        return
+    variables = _without_the_plan(plan, env) | cap.taken_back_from(env) | dict.fromkeys(_NOTES)
+    variables |= missing_masks(INSTALLED, with_changes(env, variables))
     variables |= _masks_as_meant(with_changes(env, variables))
-    is_step_of_same_job = plan.origin.job.partition(".")[0] == job.partition(".")[0]
-    if is_step_of_same_job and any(device.backend != "cpu" for device in plan.devices):
-        if _fits_the_step(plan, env, with_changes(env, variables)):
-            variables = _carried_over(plan, env, job)
+    if "step" in left and any(device.backend != "cpu" for device in plan.devices):
+        if "machine" not in left and _fits_the_step(plan, env, with_changes(env, variables)):
+            variables = _carried_over(plan, env)
         else:
-            report.warn([_ended_at_step(plan)])
+            _report.warn([_ended_at_step(plan)])
     commit(state, variables)
+
+
+def _without_the_plan(plan: Plan, env: Environment) -> Changes:
+    """Take back the plan's variables. But the scheduler may have written the very same mask."""
+    variables = handover.taken_back(plan, env)
+    masks = scheduler_masks(Inventory(INSTALLED, env))
+    if slurm.job_id(env):  # It also says apart which GPUs it has granted, for `missing_masks`.
+        return variables | dict.fromkeys(masks.intersection(variables))
+    # Only its masks tell of another scheduler's grant. So one goes only if it plainly is no grant.
+    granting = {name for name in masks if named_in(env.get(name, ""))}
+    return {name: value for name, value in variables.items() if name not in (granting or masks)}
 
 
 def _masks_as_meant(env: Environment) -> Changes:
     """Slurm may write one list into two masks, which a runtime applies one after the other."""
-    inventory = Inventory(env)
+    inventory = Inventory(INSTALLED, env)
     changes: Changes = {}
     for name in inventory.gpu_backends():
         granted = shown(inventory.of(name))
-        if granted and not _runtimes.show(granted, env):
-            changes |= _registry.get(name).select(granted, env, "runtime")
+        if granted and not are_shown(INSTALLED, granted, env):
+            changes |= INSTALLED[name].select(granted, env, "runtime")
     return changes
 
 
 def _fits_the_step(plan: Plan, env: Environment, allocation: Environment) -> bool:
     """Whether Slurm has given the step the plan's devices, and their numbers still hold."""
-    if last_plan(env) is None:  # It was made on another node.
-        return False
-    is_granted = set(plan.devices) <= set(Inventory(allocation).everything())
-    return is_granted and _runtimes.show(plan.devices, with_changes(env, plan.backend_variables))
+    is_granted = set(plan.devices) <= set(Inventory(INSTALLED, allocation).everything())
+    return is_granted and are_shown(
+        INSTALLED, plan.devices, with_changes(env, plan.backend_variables)
+    )
 
 
-def _carried_over(plan: Plan, env: Environment, job: str) -> Changes:
+def _carried_over(plan: Plan, env: Environment) -> Changes:
     """Write the plan again, since Slurm has replaced its mask with the step's."""
-    variables = plan.in_job(job).variables_to_write()
+    variables = handover.variables_for(plan._replace(job=Scope.of(env).ids))
     del variables["DEVSEL"]  # It may have been set for this step.
     return variables if notes.GUARD in env else variables | {notes.GUARD: None}
 

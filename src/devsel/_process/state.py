@@ -1,67 +1,51 @@
 """What this process remembers between calls, and `commit`, the only writer of `os.environ`."""
 
-from __future__ import annotations
-
-import _thread
 import os
-import sys
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
-import _devsel_guard
-import _devsel_interrupts
-from devsel import _host, _process
-from devsel._host import notes
-from devsel._plan import recorded_plan
+from _devsel_hook import guard, interrupts, notes
+from devsel._claims.claim import Claim
+from devsel._os import topology
+from devsel._os.environ import Changes, Environment, indivisible, no_commits
+from devsel._plan import handover
+from devsel._plan.plan import Plan
+from devsel._plan.record import confirmed_plan, holds_in
+from devsel._resolver.machine import Machine
 from devsel._text import is_blank
 from devsel.backends import _runtimes
+from devsel.backends._registry import INSTALLED
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-    from typing import Final, Literal, TypeAlias
-
-    from devsel._claims.claim import Claim
-    from devsel._host import Changes, Environment
-    from devsel._host.topology import Binding
-    from devsel._plan import Plan
-    from devsel._process.calls import Calls
-
-    # fresh      Nothing was applied in this process. It may be under a parent's plan.
-    # allocated  DEVSEL was applied, and its devices are now the allocation.
-    # chosen     use() has applied a request. The allocation stays what it was before that.
-    Phase: TypeAlias = Literal["fresh", "allocated", "chosen"]
+# A call is known by its file and line. Calls with hide=False may each have another device, so
+# they are also known by a checksum of the request, and the identities that they gave are noted.
+# The list is empty if the same call has returned different devices.
+CallKey: TypeAlias = tuple[str, int | None]
 
 
-class State:
+class State(NamedTuple):
     """A state never changes. Each step makes a new one, and `commit` puts it in force.
 
+    has_chosen:      whether a use() has applied a request. Until then, DEVSEL's devices become
+                     the allocation, and from then on that stays as it is.
     plan:            the last one that was applied or found here. It may no longer hold.
     baseline:        the variables as they were before the first use() wrote to them.
     claim_of_use:    the claim of the last use(), which the next use() replaces.
     lifelong_claims: the claims on the allocation, which end with the process.
     child_selector:  the DEVSEL that is meant for this process's ranks, and not for itself.
     calls:           the use() calls that have returned.
+    is_worker:       whether a pool or pytest has started this process, which then cannot respawn.
     """
 
-    def __init__(
-        self,
-        phase: Phase = "fresh",
-        *,
-        plan: Plan | None = None,
-        baseline: Mapping[str, str | None] | None = None,
-        claim_of_use: Claim | None = None,
-        lifelong_claims: Sequence[Claim] = (),
-        child_selector: str | None = None,
-        calls: Calls | None = None,
-        has_restarted: bool = False,
-    ) -> None:
-        self.phase: Final = phase
-        self.plan: Final = plan
-        self.baseline: Final = baseline or {}
-        self.claim_of_use: Final = claim_of_use
-        self.lifelong_claims: Final = lifelong_claims
-        self.child_selector: Final = child_selector
-        self.calls: Final = calls or {}
-        self.has_restarted: Final = has_restarted
+    has_chosen: bool = False
+    plan: Plan | None = None
+    baseline: Mapping[str, str | None] = {}
+    claim_of_use: Claim | None = None
+    lifelong_claims: tuple[Claim, ...] = ()
+    child_selector: str | None = None
+    calls: Mapping[CallKey, list[tuple[str, str]]] = {}
+    has_respawned: bool = False
+    is_worker: bool = False
 
     def holds_a_claim(self) -> bool:
         return any(
@@ -70,57 +54,35 @@ class State:
 
     def plan_in_force(self, env: Environment) -> Plan | None:
         """This process's own plan if `env` still shows its devices, or else the recorded one."""
-        return self.plan if self.plan and self.plan.holds_in(env) else recorded_plan(env)
+        if self.plan and holds_in(INSTALLED, self.plan, env):
+            return self.plan
+        return confirmed_plan(INSTALLED, env)
+
+    def machine(self, env: Environment) -> Machine:
+        return Machine(env, baseline=self.baseline, claim_of_use=self.claim_of_use)
 
     def pending_selector(self, env: Environment) -> str | None:
         """A DEVSEL that this process has still to apply."""
         text = env.get("DEVSEL", "")
         return None if is_blank(text) or text == self.child_selector else text
 
-    def allocated(self, plan: Plan, claim: Claim | None, variables: Changes) -> State:
+    def allocated(self, plan: Plan, claim: Claim, variables: Changes) -> "State":
         """The state once DEVSEL has written `variables`."""
-        return State(
-            "allocated",
+        return self._replace(
             plan=plan,
-            lifelong_claims=[*self.lifelong_claims, *([claim] if claim else [])],
+            lifelong_claims=(*self.lifelong_claims, claim),
             child_selector=variables["DEVSEL"],
-            calls=self.calls,
-            has_restarted=self.has_restarted,
         )
 
-    def chosen(
-        self, plan: Plan, claim: Claim | None, variables: Changes, env: Environment
-    ) -> State:
+    def chosen(self, plan: Plan, claim: Claim, variables: Changes, env: Environment) -> "State":
         """The state once use() has written `variables` over `env`."""
         overwritten = {name: env.get(name) for name in variables if name != "DEVSEL"}
-        return State(
-            "chosen",
+        return self._replace(
+            has_chosen=True,
             plan=plan,
             baseline={**overwritten, **self.baseline},
             claim_of_use=claim,
-            lifelong_claims=self.lifelong_claims,
             child_selector=variables["DEVSEL"],
-            calls=self.calls,
-            has_restarted=self.has_restarted,
-        )
-
-    def updated(
-        self,
-        *,
-        plan: Plan | None = None,
-        lifelong_claim: Claim | None = None,
-        calls: Calls | None = None,
-    ) -> State:
-        """The same phase, with whichever of these is given."""
-        return State(
-            self.phase,
-            plan=plan or self.plan,
-            baseline=self.baseline,
-            claim_of_use=self.claim_of_use,
-            lifelong_claims=[*self.lifelong_claims, *([lifelong_claim] if lifelong_claim else [])],
-            child_selector=self.child_selector,
-            calls=calls or self.calls,
-            has_restarted=self.has_restarted,
         )
 
 
@@ -128,25 +90,38 @@ class _ThisProcess:
     """The state in force, and the lock around a change of it."""
 
     def __init__(self, state: State) -> None:
+        self.pid = os.getpid()
         self.state = state
         # Held throughout a use(), which may wait for hours. Calls that only look never take it.
-        self.selecting = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
+        self.selecting = threading.RLock()
 
 
-_this = _ThisProcess(State())
+_last_seen = _ThisProcess(State())
+
+
+def _this() -> _ThisProcess:
+    """A forked child keeps no claim, and its parent's selection becomes its allocation."""
+    global _last_seen
+    with indivisible:
+        if _last_seen.pid != os.getpid():
+            parents = _last_seen.state
+            _last_seen = _ThisProcess(
+                State(plan=parents.plan, child_selector=parents.child_selector)
+            )
+        return _last_seen
 
 
 def snapshot() -> tuple[State, dict[str, str]]:
     """The state and the environment, as of one moment."""
-    with _host.indivisible:
-        return _this.state, os.environ.copy()
+    with indivisible:
+        return _this().state, os.environ.copy()
 
 
 def commit(
     state: State,
     variables: Changes,
     *,
-    binding: Binding | None = None,
+    cpus: Iterable[int] | None = None,
     in_time_for: Sequence[str] = (),
 ) -> None:
     """Put `state` in force, write `variables`, bind the CPUs, and cap the frameworks.
@@ -155,39 +130,30 @@ def commit(
 
     It cannot fail. Whatever can fail or warn comes before it, so a failed call changes nothing.
     """
-    with _host.no_commits(), _host.indivisible:
-        _devsel_guard.commit(variables, _process.judge)
+    with no_commits(), indivisible:
+        if notes.GUARD in variables:
+            variables = handover.with_the_hook(variables, os.environ)
+        guard.write_unjudged(variables)
         if in_time_for:
             _runtimes.settle(in_time_for, os.environ.copy())
-        replaced, _this.state = _this.state.claim_of_use, state
+        replaced, _this().state = _this().state.claim_of_use, state
         if replaced and replaced is not state.claim_of_use:
             replaced.release()
-    if binding:
-        binding.apply()
+    topology.bind(cpus)
     _runtimes.tell_jax(variables)
     if variables.get(notes.CAP):
-        import _devsel_cap
+        from _devsel_hook import cap
 
-        _devsel_cap.start()
+        cap.start()
 
 
 class Turn:
     """A block in which this is the only thread that selects for the process."""
 
     def __enter__(self) -> None:
-        self._lock = _this.selecting
+        self._lock = _this().selecting
         while not self._lock.acquire(timeout=0.05):
-            _devsel_interrupts.check()
+            interrupts.check()
 
     def __exit__(self, *error: object) -> None:
         self._lock.release()
-
-
-def _begin_forked_child() -> None:
-    """A child keeps no claim, and its parent's selection becomes its allocation."""
-    global _this
-    _this = _ThisProcess(State(plan=_this.state.plan, child_selector=_this.state.child_selector))
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_begin_forked_child)

@@ -1,72 +1,56 @@
 """The devices that one environment shows. Each backend lists them once, until `forget`."""
 
-from __future__ import annotations
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
-from _devsel_interrupts import Waiting
-from devsel._device import Load, by_backend, shown
-from devsel._errors import NoDeviceError, SelectorError
-from devsel._host import with_changes
-from devsel._selector import LONGEST
-from devsel._selector.match import match_term
+from _devsel_hook.interrupts import Waiting
+from devsel._device import Device, Load, by_backend, replace, shown
+from devsel._errors import Finding, NoDeviceError
+from devsel._os.environ import Environment, with_changes
+from devsel._selector.parse import LONGEST
+from devsel._selector.spelling import BUILT_IN
+from devsel._selector.terms import Term
 from devsel._text import printable
-from devsel.backends import _registry
+from devsel.backends._base import Backend
+from devsel.backends._registry import Backends
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-    from typing import TypeVar
-
-    from devsel._device import Device
-    from devsel._host import Environment
-    from devsel._resolver.preferences import Preferences
-    from devsel._selector.match import Match
-    from devsel._selector.terms import Term
-    from devsel.backends import Backend
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 
 class Inventory:
     """A backend that fails to load or to list has no devices, and `problems` says why."""
 
-    def __init__(self, env: Environment) -> None:
+    def __init__(self, backends: Backends, env: Environment) -> None:
+        self.backends = backends
         self.env = env
-        self.accelerators = _registry.accelerators()
+        self.accelerators = backends.accelerators()
         self.problems: dict[str, str] = {}
-        self.preferences_if_read: Preferences | None = None
         self._present: dict[str, bool] = {}
         self._devices: dict[str, list[Device]] = {}
         self._whole_machine: Inventory | None = None
         self._first_numbers: dict[str, Device] = {}  # What each meant before the first `forget`.
 
     def forget(self) -> None:
-        """After a wait, the devices have to be listed and the configuration read again."""
         working = (d for own in self._devices.values() for d in own if d.placement.state != "lost")
         self._first_numbers = {str(device): device for device in working} | self._first_numbers
         self.problems, self._present, self._devices = {}, {}, {}
-        self.preferences_if_read = None
         if self._whole_machine and self._whole_machine is not self:
             self._whole_machine.forget()
 
-    def whole_machine(self) -> Inventory:
+    def whole_machine(self) -> "Inventory":
         """The devices as they are numbered when no backend's variable is set."""
         if self._whole_machine is None:
-            names = (self.ask(name, "finding", lambda b: b.variables) for name in self.accelerators)
-            env = with_changes(self.env, {name: None for own in names for name in own or ()})
-            self._whole_machine = self if env == self.env else Inventory(env)
+            env = with_changes(self.env, dict.fromkeys(self.variables_of(self.accelerators)))
+            self._whole_machine = self if env == self.env else Inventory(self.backends, env)
         return self._whole_machine
-
-    def preferences(self) -> Preferences:
-        if self.preferences_if_read is None:
-            from devsel._resolver.preferences import Preferences
-
-            self.preferences_if_read = Preferences(self)
-        return self.preferences_if_read
 
     def ask(self, name: str, doing: str, question: Callable[[Backend], T]) -> T | None:
         """The backend's answer. If it fails while `doing` this, that is noted, and gives None."""
         try:
-            return _put(question, name)
+            with _interruptible(name):
+                return question(self.backends[name])
         except NoDeviceError as error:
             self.problems[name] = str(error)
         except Exception as error:
@@ -92,29 +76,19 @@ class Inventory:
         """The backends that `gpu` can mean, in the order in which it tries them."""
         return [name for name in self.accelerators if self.ask(name, "finding", lambda b: b.is_gpu)]
 
+    def involved(self, chosen: Iterable[Device]) -> list[str]:
+        """Every backend that a selection of `chosen` has to select from, or to hide."""
+        return list(dict.fromkeys([*self.accelerators, *by_backend(chosen), "cpu"]))
+
+    def variables_of(self, names: Iterable[str]) -> list[str]:
+        found = (self.ask(name, "finding", lambda b: b.variables) for name in names)
+        return [variable for variables in found for variable in variables or ()]
+
     def backends_meant_by(self, terms: Iterable[Term]) -> list[str]:
         names: list[str] = []
         for term in terms:
             names += self.gpu_backends() if term.backend in ("gpu", "auto") else [term.backend]
         return list(dict.fromkeys(names))
-
-    def backend_for(self, term: Term) -> str | None:
-        """The one backend that a term means here. None for `gpu` on a machine without one."""
-        if term.backend != "gpu":
-            return term.backend
-        if term.set_name and (own := self.preferences().set_named(term.set_name).backend) != "gpu":
-            return own
-        names = [name for name in self.gpu_backends() if self.is_present(name)]
-        if len(names) > 1 and term.names_hardware:  # That may tell the vendor by itself.
-            names = [name for name in names if self.can_match(term.on_backend(name))] or names
-        if len(names) > 1:
-            from devsel.backends._torch import torch_vendor
-
-            built_for = torch_vendor()
-            names.sort(key=lambda name: name != built_for)
-            if term.leaves_the_choice and not term.has_numbers:
-                return self.preferences().vendor_to_pick_from(names) or self.first_with_a_gpu(names)
-        return self.first_with_a_gpu(names)
 
     def first_with_a_gpu(self, names: list[str]) -> str | None:
         """The first of these backends that has a discrete GPU, or else the first that has any."""
@@ -124,55 +98,30 @@ class Inventory:
                     return name
         return None
 
-    def match(self, term: Term, *, with_spares: bool = False) -> Match:
-        preferences = self.preferences() if term.set_name or term.leaves_the_choice else None
-        named_set = preferences.set_named(term.set_name) if preferences and term.set_name else None
-        if (name := self.backend_for(term)) is None:
-            raise NoDeviceError("there is no GPU")
-        if not self.of(name):
-            raise NoDeviceError(f"there is no {name} device")
-        self.refuse_shifted_numbers(term, name)
-        if preferences is None:
-            return match_term(term, self.of(name), with_spares=with_spares)
-        return match_term(
-            term,
-            self.of(name),
-            with_spares=with_spares,
-            members=preferences.members(named_set, name) if named_set else None,
-            barred=preferences.barred(term, name) if term.leaves_the_choice else {},
-            last_resorts=preferences.last_resorts(name) if term.leaves_the_choice else {},
-        )
-
     def refuse_shifted_numbers(self, term: Term, name: str) -> None:
         """If a card drops out during a wait, a term's or a mask's numbers may mean others."""
         for device in self.of(name):
             first = self._first_numbers.get(str(device), device)
             if first == device or device.placement.state == "lost":
                 continue
-            if term.has_numbers or _registry.get(name).masks_in(self.env):
+            if term.has_numbers or self.backends[name].masks_in(self.env):
                 raise NoDeviceError(
                     f"the {name} devices were renumbered during the wait, so {device} is no longer "
                     f"the one at {first.pci or first.uuid}"
                 )
 
-    def can_match(self, term: Term) -> bool:
-        try:
-            self.match(term)
-        except (NoDeviceError, SelectorError):
-            return False
-        return True
+    def measure(self, devices: Iterable[Device]) -> Iterator[tuple[Device, Load]]:
+        """The load of each. A backend that can do so measures one only when it is asked for."""
+        for name, own in by_backend(devices).items():
+            with _interruptible(name):
+                loads = iter(self.backends[name].load(own, self.env))
+            for device in own:
+                with _interruptible(name):
+                    load = next(loads)
+                yield device, _with_used_memory(load, device)
 
     def loads(self, devices: Iterable[Device]) -> dict[Device, Load]:
-        groups = by_backend(devices)
-
-        def measure(backend: Backend) -> list[Load]:
-            return backend.load(groups[backend.name], self.env)
-
-        return {
-            device: _with_used_memory(load, device)
-            for name, own in groups.items()
-            for device, load in zip(own, _put(measure, name), strict=True)
-        }
+        return dict(self.measure(devices))
 
     def memory_of(self, device: Device) -> int:
         """The bytes that its jobs share, or 0 if unknown. Unified memory is the host's."""
@@ -189,10 +138,10 @@ class Inventory:
         """Whether a backend's driver is installed, and has not failed."""
         return self.is_present(name) and name not in self.problems
 
-    def misreadings(self, name: str) -> list[tuple[str, str]]:
+    def misreadings(self, name: str) -> list[Finding]:
         return self._findings(name, lambda backend: backend.misreadings(self.env))
 
-    def remarks(self, name: str) -> list[tuple[str, str]]:
+    def remarks(self, name: str) -> list[Finding]:
         """The misreadings, or else the cautions, which a malformed variable would only confuse."""
         return self.misreadings(name) or self._findings(name, lambda b: b.cautions(self.env))
 
@@ -215,13 +164,11 @@ class Inventory:
         return warnings
 
     def _mask_values(self, name: str) -> set[str]:
-        return {self.env[variable] for variable in _registry.get(name).masks_in(self.env)}
+        return {self.env[variable] for variable in self.backends[name].masks_in(self.env)}
 
-    def _findings(
-        self, name: str, question: Callable[[Backend], list[tuple[str, str]]]
-    ) -> list[tuple[str, str]]:
+    def _findings(self, name: str, question: Callable[[Backend], list[Finding]]) -> list[Finding]:
         try:
-            return question(_registry.get(name)) if self.is_working(name) else []
+            return question(self.backends[name]) if self.is_working(name) else []
         except Exception:  # A backend that cannot explain its variables may still select.
             return []
 
@@ -232,13 +179,9 @@ class Inventory:
         return backend.devices(self.env)
 
 
-def _put(question: Callable[[Backend], T], name: str) -> T:
+def _interruptible(backend: str) -> AbstractContextManager[None]:
     """A built-in backend marks where it waits for its driver. Another may wait anywhere."""
-    backend = _registry.get(name)
-    if name in _registry.BUILT_IN:
-        return question(backend)
-    with Waiting():
-        return question(backend)
+    return contextlib.nullcontext() if backend in BUILT_IN else Waiting()
 
 
 def _with_used_memory(load: Load, device: Device) -> Load:
@@ -250,12 +193,4 @@ def _with_used_memory(load: Load, device: Device) -> Load:
         return load
     if device.integrated or not device.total_memory:
         return load
-    return Load(
-        free_memory=load.free_memory,
-        used_memory=device.total_memory - load.free_memory,
-        utilization=load.utilization,
-        processes=load.processes,
-        exclusive=load.exclusive,
-        prohibited=load.prohibited,
-        caveat=load.caveat,
-    )
+    return replace(load, used_memory=device.total_memory - load.free_memory)

@@ -1,22 +1,19 @@
 """What narrows a term beside its own items: the configuration, and the installed software."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from devsel._device import overlaps, shown
+from devsel._config.settings import configuration_files, users_configuration
+from devsel._device import Device, overlaps, shown
 from devsel._errors import NoDeviceError, SelectorError
-from devsel._host.settings import configuration_files, users_configuration
+from devsel._resolver.inventory import Inventory
 from devsel._selector.match import all_that_fit
+from devsel._selector.terms import Term
 from devsel._text import listed, printable
 from devsel.backends import _torch
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-
-    from devsel._device import Device
-    from devsel._resolver.configuration import Entry
-    from devsel._resolver.inventory import Inventory
-    from devsel._selector.terms import Term
+    from devsel._config.file import Clause
 
 
 class Preferences:
@@ -28,20 +25,20 @@ class Preferences:
 
     def __init__(self, inventory: Inventory) -> None:
         self.files = configuration_files(inventory.env)
-        self.avoid: list[Entry] = []
-        self.sets: dict[str, Entry] = {}
+        self.avoid: list[Clause] = []
+        self.sets: dict[str, Clause] = {}
         self.warnings: list[str] = []
         self._inventory = inventory
         self._torch = _torch.installed()
         for path in self.files:
-            from devsel._resolver.configuration import File
+            from devsel._config.file import File
 
-            file = File(path)
+            file = File(path, inventory.backends.has)
             self.avoid += file.avoid
             self.sets |= file.sets
             self.warnings += file.warnings
 
-    def set_named(self, name: str) -> Entry:
+    def set_named(self, name: str) -> "Clause":
         if name not in self.sets:
             known = f"It has {listed(f'@{each}' for each in self.sets)}. " if self.sets else ""
             where = " or ".join(self.files) or users_configuration(self._inventory.env)
@@ -52,24 +49,24 @@ class Preferences:
         return self.sets[name]
 
     def on_the_machine(self, terms: Iterable[Term], backend: str) -> list[Device]:
-        """The backend's devices that an entry's terms mean, whatever this job has inherited."""
-        machine = self._inventory.whole_machine()
+        """The backend's devices that a clause's terms mean, whatever this job has inherited."""
+        whole = self._inventory.whole_machine()
         found = []
         for term in terms:
-            meant = machine.backends_meant_by([term])
+            meant = whole.backends_meant_by([term])
             # Numbers need one vendor. torch has no say in that, or a file's meaning would vary.
-            if backend in ([machine.first_with_a_gpu(meant)] if term.has_numbers else meant):
-                machine.refuse_shifted_numbers(term, backend)
-                found += all_that_fit(term, machine.of(backend))
-            if backend in meant and backend in machine.problems:  # No answer would avoid nothing.
-                raise NoDeviceError(machine.problems[backend])
+            if backend in ([whole.first_with_a_gpu(meant)] if term.has_numbers else meant):
+                whole.refuse_shifted_numbers(term, backend)
+                found += all_that_fit(term, whole.of(backend))
+            if backend in meant and backend in whole.problems:  # No answer would avoid nothing.
+                raise NoDeviceError(whole.problems[backend])
         return found
 
-    def members(self, entry: Entry, backend: str) -> list[Device]:
+    def members(self, clause: "Clause", backend: str) -> list[Device]:
         """The devices of a set. Raise if the allocation has none of them."""
-        found = self.on_the_machine(entry.terms, backend)
+        found = self.on_the_machine(clause.terms, backend)
         if not any(overlaps(device, found) for device in self._inventory.of(backend)):
-            raise NoDeviceError(f"the set is {entry}, and the allocation has none of its devices")
+            raise NoDeviceError(f"the set is {clause}, and the allocation has none of its devices")
         return found
 
     def vendor_to_pick_from(self, backends: list[str]) -> str | None:
@@ -84,18 +81,20 @@ class Preferences:
                 return name
         return None
 
-    def avoided(self, backend: str, devices: Sequence[Device]) -> dict[Device, Entry]:
-        """Those of the backend's `devices` that the configuration avoids, each with its entry."""
-        found: dict[Device, Entry] = {}
-        for entry in self.avoid if devices else ():
-            on_the_machine = self.on_the_machine(entry.terms, backend)
-            found |= {device: entry for device in devices if overlaps(device, on_the_machine)}
+    def avoided(self, backend: str, devices: Sequence[Device]) -> "dict[Device, Clause]":
+        """Those of the backend's `devices` that the configuration avoids, each with its clause."""
+        found: dict[Device, Clause] = {}
+        for clause in self.avoid if devices else ():
+            on_the_machine = self.on_the_machine(clause.terms, backend)
+            found |= {device: clause for device in devices if overlaps(device, on_the_machine)}
         return found
 
     def barred(self, term: Term, backend: str) -> dict[Device, str]:
         """The devices that devsel must not choose for this term, each with the reason."""
         devices = self._inventory.of(backend)
-        reasons = {d: f"avoided by {entry}" for d, entry in self.avoided(backend, devices).items()}
+        reasons = {
+            d: f"avoided by {clause}" for d, clause in self.avoided(backend, devices).items()
+        }
         return (self.without_runtime(backend) if term.from_auto else {}) | reasons
 
     def without_runtime(self, backend: str) -> dict[Device, str]:

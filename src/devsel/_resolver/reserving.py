@@ -1,71 +1,67 @@
 """The part of an attempt that is particular to `reserve=`: how much, and is there room for it."""
 
-from __future__ import annotations
-
 import time
+from collections.abc import Iterable, Mapping
 
-from devsel._claims.entry import MIB
+from devsel._claims.book import MIB, Entry
+from devsel._claims.ledger import Standing, Want
 from devsel._claims.room import Admission, whole_mebibytes
-from devsel._device import Load, Process
+from devsel._device import Device, Load, Process, replace
 from devsel._errors import NoDeviceError
-from devsel._selector.pick import IDLE_PERCENT, Room, is_idle
+from devsel._resolver.inventory import Inventory
+from devsel._resolver.machine import Machine
+from devsel._resolver.request import Request
+from devsel._selector.filters import Amount
+from devsel._selector.match import Match
+from devsel._selector.pick import IDLE_PERCENT, Facts, is_idle
+from devsel._selector.room import Room
 from devsel._text import counted, listed
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from devsel._claims.claim import Lock
-    from devsel._claims.entry import Entry
-    from devsel._claims.ledger import Ledger
-    from devsel._claims.room import Beneficiary
-    from devsel._device import Device
-    from devsel._resolver.inventory import Inventory
-    from devsel._resolver.request import Context, Purpose, Request
-    from devsel._selector.match import Match
-    from devsel._selector.pick import Facts
-    from devsel._selector.sizes import Amount
 
 # A driver's own use grows a little with each job, which must not keep out the last of 100/N.
 _SHARED_OUT = 0.995
 _LINGERING = 5  # Seconds for which a job's memory may outlast its reservation.
-_BENEFICIARIES: dict[Purpose, Beneficiary] = {"use": "this process", "workers": "a worker"}
 
 
 class Reserving:
-    """One request's reservations. `find_rooms` notes each device's admission for `reserve`."""
+    """One request's reservations. `find_rooms` notes each device's admission for `want`."""
 
-    def __init__(self, facts: Facts, request: Request, context: Context) -> None:
+    def __init__(self, facts: Facts, request: Request, machine: Machine) -> None:
         self._facts = facts
         self._request = request
-        self._context = context
+        self._machine = machine
         self._admissions: dict[Device, Admission] = {}
         self._can_ever_fit, self._is_worth_keeping = _Lasting(), _Lasting()
 
-    def find_rooms(self, match: Match, amount: Amount, ledger: Ledger | None) -> dict[Device, Room]:
+    def measure(self, devices: Iterable[Device]) -> dict[Device, Load]:
+        loads = self._machine.inventory.loads(devices)
+        return loads | confirmed(loads, self._machine.inventory)
+
+    def find_rooms(
+        self, match: Match, amount: Amount, standings: Mapping[Device, Standing]
+    ) -> dict[Device, Room]:
         """The room on each candidate. Raise if too few of them could ever hold the amount.
 
-        `ledger` is None if the request only looks, and nobody has made the lock directory yet.
+        `standings` is empty if the request only looks, and nobody has made the lock directory yet.
         """
-        self._admissions |= {d: self._admission(d, amount, ledger) for d in match.candidates}
-        rooms = {device: self._room(device, ledger) for device in match.candidates}
+        self._admissions |= {
+            d: self._admission(d, amount, standings.get(d)) for d in match.candidates
+        }
+        rooms = {device: self._room(device, standings.get(device)) for device in match.candidates}
         if sum(room.can_ever_fit for room in rooms.values()) < match.fewest:
             raise NoDeviceError(self._why_never(match, rooms))
         return rooms
 
-    def reserve(self, ledger: Ledger, device: Device) -> Lock | None:
-        """One job's reservation, or None if another job has come in between."""
-        from devsel._claims.reserve import reserve
-
+    def want(self, device: Device) -> Want:
+        """One job's reservation."""
         tiles = [
             part
-            for part in self._context.inventory.of(device.backend)
+            for part in self._machine.inventory.of(device.backend)
             if part.placement.card == device.placement.card and not device.placement.part
         ]
-        return reserve(ledger, device, tiles, self._admissions[device])
+        return Want(device, "reservation", self._admissions[device], tiles)
 
     def _why_never(self, match: Match, rooms: dict[Device, Room]) -> str:
-        if not any(map(self._context.inventory.memory_of, rooms)):
+        if not any(map(self._machine.inventory.memory_of, rooms)):
             return f"nothing can be reserved on {listed(rooms)}, whose memory is unknown"
         # In MiB, since in GiB both 24,576 and 24,572 would read 24.0.
         needed = listed(dict.fromkeys(f"{room.needed // MIB:,} MiB" for room in rooms.values()))
@@ -78,22 +74,20 @@ class Reserving:
         )
         return f"it needs {counted(match.fewest, 'device')} with room for {needed}, and {limits}"
 
-    def _admission(self, device: Device, amount: Amount, ledger: Ledger | None) -> Admission:
-        load, total = self._facts.load(device), self._context.inventory.memory_of(device)
-        lease = ledger.parents_reservation(device) if ledger else None
-        parent = ledger.with_worker(lease.entry) if ledger and lease and lease.entry else None
+    def _admission(self, device: Device, amount: Amount, standing: Standing | None) -> Admission:
+        load, total = self._facts.load(device), self._machine.inventory.memory_of(device)
+        parent = standing.parent if standing else None
         whole = parent.size if parent else _usable_memory(total, load)
         size = whole_mebibytes(amount.octets) or _percentage(amount.percent, whole)
-        beneficiary = _BENEFICIARIES.get(self._request.purpose, "its job")
-        return Admission(size, total, load, parent=parent, beneficiary=beneficiary)
+        return Admission(size, total, load, parent=parent, beneficiary=self._request.beneficiary)
 
-    def _room(self, device: Device, ledger: Ledger | None) -> Room:
+    def _room(self, device: Device, standing: Standing | None) -> Room:
         admission = self._admissions[device]
-        others = ledger.reservations(device) if ledger else []
+        others = standing.reservations if standing else []
         needed = admission.size * self._request.jobs_per_device
-        most = self._most(device, others, ledger)
+        most = self._most(device, others, standing)
         # A claim's holder may have any amount, and gives all of it back.
-        is_claimed = bool(ledger and not others and ledger.is_claimed(device))
+        is_claimed = bool(standing and not others and standing.is_claimed)
         would_fit = is_claimed or needed <= admission.room_after(others)
         return Room(
             admission.size,
@@ -103,17 +97,17 @@ class Reserving:
             reservations={entry.start: entry.size for entry in others},
             can_ever_fit=self._can_ever_fit.judge(device, needed <= most),
             is_worth_keeping=self._is_worth_keeping.judge(device, would_fit),
-            is_held_now=bool(ledger and ledger.has_lock_on(device)),
+            is_held_now=bool(standing and standing.is_held_now),
         )
 
-    def _most(self, device: Device, others: list[Entry], ledger: Ledger | None) -> int:
+    def _most(self, device: Device, others: list[Entry], standing: Standing | None) -> int:
         """The bytes that the device could give at best, however long the request waits."""
         admission, load = self._admissions[device], self._facts.load(device)
-        is_divided = ledger and ledger.parents_reservation(device)
+        is_divided = standing and standing.parent
         if not others and (is_divided or (load.processes == () and is_idle(device, self._facts))):
             most = admission.room([])  # Nobody is going to give anything back.
         else:
-            held = self._context.claim_of_use
+            held = self._machine.claim_of_use
             own = {entry.start for entry in held.reservations_on(device)} if held else ()
             most = admission.capacity - sum(entry.size for entry in others if entry.start in own)
         return min(most, admission.size) if load.exclusive else most
@@ -149,17 +143,11 @@ def confirmed(loads: Mapping[Device, Load], inventory: Inventory) -> dict[Device
 def _smaller(first: Load, second: Load) -> Load:
     before, after = ({p.pid: p.memory or 0 for p in e.processes or ()} for e in (first, second))
     frees = (load.free_memory for load in (first, second))
-    return Load(
+    least = {pid: min(before.get(pid, 0), after.get(pid, 0)) for pid in before | after}
+    return replace(
+        second,
         free_memory=min((free for free in frees if free is not None), default=None),
-        used_memory=second.used_memory,
-        utilization=second.utilization,
-        processes=[
-            Process(pid, memory=min(before.get(pid, 0), after.get(pid, 0)))
-            for pid in before | after
-        ],
-        exclusive=second.exclusive,
-        prohibited=second.prohibited,
-        caveat=second.caveat,
+        processes=[Process(pid, memory=memory) for pid, memory in least.items()],
     )
 
 

@@ -1,30 +1,25 @@
 """Waiting for busy devices, and saying who is in the way."""
 
-from __future__ import annotations
-
+import math
 import os
 import time
 
-from _devsel_guard import job_of
-from _devsel_interrupts import Waiting
-from devsel._device import by_backend
+from _devsel_hook.interrupts import Waiting
+from _devsel_hook.notes import Scope
+from devsel._claims.holders import holders, pids_with_a_right, waiters_before
+from devsel._claims.ledger import Ledger, Want, obstacles_in
+from devsel._device import Device, by_backend
 from devsel._errors import BusyError
-from devsel._host import who
-from devsel._resolver.queueing import Passing, Watch, could_still_be_met
+from devsel._os import who
+from devsel._resolver.attempt import Busy
+from devsel._resolver.machine import Machine
+from devsel._resolver.request import Request
+from devsel._selector.pick import Held, could_be_met
+from devsel._selector.terms import Selector
 from devsel._text import counted, listed, quoted
-from devsel.backends import _registry
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devsel._claims.ledger import Ledger
-    from devsel._device import Device
-    from devsel._resolver import Busy
-    from devsel._resolver.request import Context, Request
-    from devsel._selector.terms import Selector
 
 _REMEASURE = 0.5  # Seconds between looks at the load. Claims are cheaper, and watched more closely.
 _RELIST = 5  # Seconds between attempts of the first in line, in case a card has become usable.
-_POLL, _SLOWEST_POLL = 0.005, 1  # seconds
 _MOST_NAMED = 4  # jobs, in one line of an error
 _ERASE = "\r\x1b[K"
 
@@ -32,26 +27,23 @@ _ERASE = "\r\x1b[K"
 class Wait:
     """The time between the attempts of one request. On a terminal it shows one live line."""
 
-    def __init__(self, selector: Selector, request: Request, context: Context) -> None:
+    def __init__(self, selector: Selector, request: Request, machine: Machine) -> None:
         self._selector = selector
-        self._context = context
-        self._patience = 0 if request.purpose == "look" else request.settings.wait
-        self._passing = Passing()
+        self._machine = machine
+        self._patience = 0 if request.only_looks else request.settings.wait
+        self._passing = _Passing()
         self._began = time.monotonic()
-        self._is_live = os.isatty(2) and context.numbering_env.get("TERM") != "dumb"
+        self._is_live = os.isatty(2) and machine.numbering_env.get("TERM") != "dumb"
         self._second_drawn: int | None = None
 
-    def __enter__(self) -> Wait:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         if self._second_drawn is not None:
             self._show("")
 
     def for_a_change(self, busy: list[Busy], ledger: Ledger | None) -> None:
         """Return when another attempt is worth making. Raise `BusyError` if none will be."""
         candidates = [device for each in busy for device in each.candidates]
-        if not any(could_still_be_met(each, each.kept_by_this_job) for each in busy):
+        if not any(_could_still_be_met(each, each.kept_by_this_job) for each in busy):
             raise self._error(busy, ledger, self._advice_on_own_claim(busy))
         if self._seconds_left() <= 0:
             wait = "Wait longer" if self._patience else "Wait (wait=, DEVSEL_WAIT or --wait)"
@@ -65,7 +57,7 @@ class Wait:
                 time.sleep(max(min(_REMEASURE, self._seconds_left()), 0))
 
     def _advice_on_own_claim(self, busy: list[Busy]) -> str:
-        held = self._context.claim_of_use
+        held = self._machine.claim_of_use
         kept = (device for each in busy for device in each.kept_by_this_job)
         if held and any(held.overlaps(d, "claim") or held.overlaps(d, "reservation") for d in kept):
             return (
@@ -79,10 +71,10 @@ class Wait:
 
     def _remark_on_masks(self, candidates: list[Device]) -> str:
         """Under `DEVSEL=free sh run.sh`, the script sets its mask before devsel first runs."""
-        env = self._context.numbering_env
-        backends = map(_registry.get, by_backend(candidates))
+        env = self._machine.numbering_env
+        backends = (self._machine.backends[name] for name in by_backend(candidates))
         masks = [f"{name}={quoted(env[name])}" for each in backends for name in each.masks_in(env)]
-        if not masks or self._context.inherited or job_of(env):
+        if not masks or self._machine.inherited or Scope.of(env).ids:
             return ""
         return (
             f"\nOnly the devices inside {listed(masks)} count. "
@@ -91,18 +83,12 @@ class Wait:
 
     def _stand_in_queue(self, busy: list[Busy], ledger: Ledger) -> None:
         """Queue until another attempt could succeed, or until the time is up."""
-        watches = [Watch(each, ledger) for each in busy]
+        watches = [_Watch(each, ledger) for each in busy]
+        wants = [_want(device, each) for each in busy for device in each.wanted]
         needs = self._passing.needs(busy, ledger)
-        measured_at = moved_at = time.monotonic()
-        position = 0
-        while (seconds_left := self._seconds_left()) > 0:
-            marks = {mark for each in busy for mark in ledger.marks_for(each.wanted, each.rooms)}
-            ledger.queue.wait_for(marks, str(self._selector), needs)
-            if position != ledger.queue.position:
-                position, moved_at = ledger.queue.position, time.monotonic()
+        measured_at = time.monotonic()
+        for position in ledger.wait(wants, self._seconds_left(), str(self._selector), needs):
             self._draw(busy, ledger, ahead=position)
-            with Waiting():
-                time.sleep(min(_pause(position, time.monotonic() - moved_at), seconds_left))
             if (age := time.monotonic() - measured_at) >= _RELIST * (position + 1):
                 return
             if any(watch.is_worth_an_attempt(is_stale=age >= _REMEASURE) for watch in watches):
@@ -117,7 +103,7 @@ class Wait:
     def _error(self, busy: list[Busy], ledger: Ledger | None, advice: str) -> BusyError:
         reasons = {device: why for each in busy for device, why in each.reasons.items()}
         for device, pids in _claimers(busy, ledger).items():
-            if pids and reasons[device].endswith(("claimed", "reserved")):
+            if pids and isinstance(reasons[device], Held):
                 reasons[device] += f" by {listed(map(who.describe, pids), _MOST_NAMED)}"
         width = max(len(str(device)) for device in reasons)
         ordered = sorted(reasons, key=lambda d: (d.backend, d.index, d.subindex or 0))
@@ -154,10 +140,13 @@ class Wait:
             self._is_live = False
 
 
+def _want(device: Device, busy: Busy) -> Want:
+    return Want(device, "reservation" if device in busy.rooms else "claim")
+
+
 def _who_is_ahead(busy: list[Busy], ledger: Ledger) -> str:
     """A line for each of the first waiters that want the same devices."""
-    marks = {mark for each in busy for mark in ledger.rivals_of(each.candidates, each.rooms)}
-    ahead = [waiter for waiter in ledger.queue.ahead() if waiter.marks & marks][::-1]
+    ahead = waiters_before(ledger, [_want(d, each) for each in busy for d in each.candidates])
     lines = [f"{counted(len(ahead), 'job')} ahead in the queue:"] if ahead else []
     for waiter in ahead[:_MOST_NAMED]:
         job = who.describe(waiter.pid) if waiter.pid else "a job in another container"
@@ -170,13 +159,63 @@ def _who_is_ahead(busy: list[Busy], ledger: Ledger) -> str:
 def _claimers(busy: list[Busy], ledger: Ledger | None) -> dict[Device, list[int]]:
     if ledger is None:
         return {}
-    from devsel._claims.holders import holders, pids_with_a_right
-
     found = holders(ledger, [device for each in busy for device in each.reasons])
     return {device: pids_with_a_right(own) for device, own in found.items()}
 
 
-def _pause(position: int, seconds_unmoved: float) -> float:
-    """The seconds between looks: more for a waiter further back, or if the queue stands still."""
-    longest = _SLOWEST_POLL if position else 3 * _POLL
-    return min(max(_POLL * (position + 1), seconds_unmoved / 10), longest)
+class _Passing:
+    """Whether a waiter lets later, smaller jobs have room that is too small for itself.
+
+    Without that, memory would stand idle whenever a sweep has mixed sizes. Two rules keep the
+    waiter from starving. It must need at most half of a device, so that those who pass it take less
+    than the other half. And it stops once it is first in line, a job has ended, and it still lacks
+    room.
+    """
+
+    def __init__(self) -> None:
+        self._has_stopped = False
+        self._seen_as_first: set[int] = set()  # The reservations on the devices where it was first.
+
+    def needs(self, busy: list[Busy], ledger: Ledger) -> int | None:
+        """After a failed attempt: the least room that is of use, or None if nobody may pass."""
+        wanted = [(device, each.rooms.get(device)) for each in busy for device in each.wanted]
+        rooms = {device: room for device, room in wanted if room and room.needed <= room.most / 2}
+        standing = {place for each in busy for r in each.rooms.values() for place in r.reservations}
+        self._has_stopped |= not self._seen_as_first <= standing
+        if self._has_stopped or not all(room and device in rooms for device, room in wanted):
+            return None
+        not_first = obstacles_in(ledger.look(rooms), dict.fromkeys(rooms, math.inf))
+        first = (room for device, room in rooms.items() if device not in not_first)
+        self._seen_as_first = {place for room in first for place in room.reservations}
+        return min((room.needed for room in rooms.values()), default=None)
+
+
+class _Watch:
+    """Tells a waiter whether something that was in the way of one choice has gone."""
+
+    def __init__(self, busy: Busy, ledger: Ledger) -> None:
+        self._busy = busy
+        self._ledger = ledger
+        self._ever_blocked = set(busy.obstacles)
+
+    def is_worth_an_attempt(self, *, is_stale: bool) -> bool:
+        """`is_stale` says that the load may have changed, which only an attempt would show."""
+        busy = self._busy
+        needed = {device: room.needed for device, room in busy.rooms.items()}
+        standings = self._ledger.look(busy.candidates)
+        blocked = set(obstacles_in(standings, needed))
+        has_opened = bool(self._ever_blocked - blocked)
+        self._ever_blocked |= blocked
+        if not _could_still_be_met(busy, blocked):
+            return False
+        ended = (
+            room.reservations.keys() - {entry.start for entry in standings[device].reservations}
+            for device, room in busy.rooms.items()
+            if device not in blocked
+        )
+        return has_opened or is_stale or any(ended)
+
+
+def _could_still_be_met(busy: Busy, blocked: set[Device]) -> bool:
+    too_small = {device for device, room in busy.rooms.items() if not room.can_ever_fit}
+    return all(could_be_met(match, blocked | too_small) for match in busy.awaited)

@@ -1,22 +1,17 @@
-"""The `key=value` items that narrow a term by what a device is. A new one is a row of READERS."""
+"""The `key=value` items: filters, of which a new one is a row of READERS, and amounts of memory."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from devsel._selector import plain
-from devsel._selector.sizes import read_size, spell_size
+from devsel._device import Device, capability
+from devsel._selector.spelling import Span, plain
 from devsel._text import is_number, printable, quoted, size
-from devsel.backends._names import capability
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Final
-
-    from devsel._device import Device
-    from devsel._selector import Span
+_UNITS = {"t": 2**40, "g": 2**30, "m": 2**20, "k": 2**10}
 
 
-class Filter:
+class Filter(NamedTuple):
     """One such item, as it was read.
 
     key, value:     its canonical spelling, on either side of the `=`.
@@ -27,22 +22,12 @@ class Filter:
     free_memory:    the bytes that a device must also have free, at the moment of choosing.
     """
 
-    def __init__(
-        self,
-        key: str,
-        value: str,
-        passes: Callable[[Device], bool],
-        *,
-        demand: str,
-        reason: str | Callable[[Device], str],
-        free_memory: int | None = None,
-    ) -> None:
-        self.key: Final = key
-        self.value: Final = value
-        self.passes: Final = passes
-        self.demand: Final = demand
-        self.reason: Final = reason
-        self.free_memory: Final = free_memory
+    key: str
+    value: str
+    passes: Callable[[Device], bool]
+    demand: str
+    reason: str | Callable[[Device], str]
+    free_memory: int | None = None
 
     def __str__(self) -> str:
         return f"{self.key}={self.value}"
@@ -54,6 +39,55 @@ class Filter:
         Like a UUID, it then decides which vendor `gpu` means, and reaches integrated GPUs.
         """
         return self.free_memory is None
+
+
+class Amount(NamedTuple):
+    """What `reserve=` asks for on each device: `octets`, or else `percent` of its memory."""
+
+    octets: int = 0
+    percent: float = 0
+
+    def __str__(self) -> str:
+        if self.octets:
+            return spell_size(self.octets)
+        return f"{self.percent:f}".rstrip("0").rstrip(".") + "%"
+
+
+def read_amount(value: Span) -> Amount:
+    fix = "Write one such as reserve=6G, reserve=512M or reserve=25%."
+    if not value.text.endswith("%"):
+        if not (octets := read_size(value, "reserve", fix)):
+            raise value.error("reserve= must be above 0", "To reserve nothing, pick with best.")
+        return Amount(octets=octets)
+    numerator, denominator = _decimal(value.text[:-1]) or (0, 1)
+    if not 0 < (percent := round(numerator / denominator, 6)) <= 100:
+        raise value.error("reserve= needs a percentage above 0 and up to 100", fix)
+    return Amount(percent=percent)
+
+
+def read_size(value: Span, key: str, fix: str) -> int:
+    """The bytes, rounded up to a whole KiB."""
+    text = value.text.removesuffix("ib" if value.text.endswith("ib") else "b")
+    if text[-1:] not in _UNITS or not (number := _decimal(text[:-1])):
+        raise value.error(f"{key}= needs a number and a unit", fix)
+    numerator, denominator = number
+    kibibytes = -(-numerator * _UNITS[text[-1]] // (denominator * 1024))
+    if kibibytes > 2**40:
+        raise value.error("no device has that much memory", "Check the unit.")
+    return int(kibibytes * 1024)
+
+
+def spell_size(octets: int) -> str:
+    unit = next(unit for unit, factor in _UNITS.items() if octets % factor == 0)
+    return f"{octets // _UNITS[unit]}{unit.upper()}"
+
+
+def _decimal(text: str) -> tuple[int, int] | None:
+    """A number such as 1.5, as an exact numerator and denominator."""
+    whole, dot, fraction = text.strip().partition(".")
+    if not is_number(whole + fraction) or (dot and not fraction):
+        return None
+    return int(whole + fraction), 10 ** len(fraction)
 
 
 def with_filter(filters: list[Filter], key: Span, value: Span) -> list[Filter] | None:
@@ -96,8 +130,6 @@ def _part_of_a_name(value: Span, key: str, example: str) -> str:
 
 
 def _arch(value: Span) -> Filter:
-    from fnmatch import fnmatchcase
-
     def bare(arch: str) -> str:
         """Compilers and people write sm_90 or sm90, and bmg-g21 or bmg_g21."""
         return arch.lower().replace("_", "").replace("-", "")

@@ -1,19 +1,12 @@
 """The errors for words that the grammar does not know, each with its likely fix."""
 
-from __future__ import annotations
-
-from difflib import get_close_matches
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from devsel._errors import SelectorError
-from devsel._selector import BACKENDS, PICKS, parse
 from devsel._selector.filters import READERS
+from devsel._selector.spelling import ALIASES, BACKENDS, CDI_KINDS, MISNOMERS, PICKS, Span
+from devsel._selector.terms import Selector
 from devsel._text import printable, quoted
-from devsel.backends._names import CDI_KINDS, MISNOMERS
-from devsel.backends._registry import ALIASES
-
-if TYPE_CHECKING:
-    from devsel._selector import Span
 
 _KEYS = ("not", *READERS, "reserve", "count")
 _SETTINGS = ", ".join(f"{key}=" for key in _KEYS)
@@ -37,7 +30,7 @@ _ONLY_COMPARISON = {
 }
 
 
-def of_another_tool(term: Span) -> SelectorError | None:
+def of_another_tool(term: Span, parse: Callable[[str], Selector]) -> SelectorError | None:
     """The error for a term that is spelt as Docker or Ultralytics would have it, if it is."""
     items = [item.text.replace(" ", "") for item in term.split(",", trailing=True)]
     if len(items) > 1 and set(items) == {"-1"}:
@@ -114,6 +107,8 @@ def _on_comparing(text: str) -> str | None:
 
 
 def _likely(word: str, known: tuple[str, ...]) -> str | None:
+    from difflib import get_close_matches
+
     meant = (MISNOMERS | _SYNONYMS).get(word)
     close = [meant] if meant in known else get_close_matches(word[:40], known, n=1)
     return f"Did you mean '{close[0]}'?" if close else None

@@ -1,53 +1,20 @@
 """Which of a term's candidates to take, given their load, with a reason for each."""
 
-from __future__ import annotations
+from collections.abc import Container, Mapping
+from typing import TYPE_CHECKING
 
-from devsel._device import Load
-from devsel._selector.match import Verdict, take_in_order
+from devsel._device import Device, Load, Obstacle
+from devsel._selector.match import Match, Verdict, take_in_order
 from devsel._text import listed, size
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container
-    from typing import Final
-
-    from devsel._device import Device, Obstacle
-    from devsel._selector.match import Match
+    from devsel._selector.room import Room
 
 IDLE_PERCENT = 10
 
 
-class Room:
-    """Whether one device has room for a request's reservations.
-
-    size:             the bytes for each job, and `needed` those for all of the request's jobs.
-    spare:            the bytes that can be reserved now.
-    reservations:     the bytes of each reservation that stands there, by its place in the book.
-    can_ever_fit:     False if no wait would help. `most` then says what the device could give.
-    is_worth_keeping: whether the request would fit once the device's holders have ended.
-    is_held_now:      whether the request replaces what this process holds there.
-    """
-
-    def __init__(
-        self,
-        size: int,
-        needed: int,
-        *,
-        spare: int,
-        most: int,
-        reservations: dict[int, int],
-        can_ever_fit: bool,
-        is_worth_keeping: bool,
-        is_held_now: bool,
-    ) -> None:
-        self.size: Final = size
-        self.needed: Final = needed
-        self.spare: Final = spare
-        self.most: Final = most
-        self.reservations: Final = reservations
-        self.can_ever_fit: Final = can_ever_fit
-        self.is_worth_keeping: Final = is_worth_keeping
-        self.is_held_now: Final = is_held_now
+class Held(str):
+    """A reason that is about other jobs' locks, so that an error can add whose those are."""
 
 
 class Facts:
@@ -57,6 +24,7 @@ class Facts:
         self.own_pids = own_pids  # This process, and the memory that it holds, do not count as use.
         self.may_share = may_share  # Whether `best` takes a device despite an obstacle.
         self.loads: dict[Device, Load] = {}
+        self.unmeasured: set[Device] = set()  # `free` has found enough without these.
         self.obstacles: dict[Device, Obstacle] = {}
         self.lock_faults: dict[Device, str] = {}  # Why each "unusable" lock file is so.
         self.rooms: dict[Device, Room] = {}  # Only where the request would reserve.
@@ -65,7 +33,11 @@ class Facts:
         self.numa_nodes: dict[Device, int | None] = {}
 
     def load(self, device: Device) -> Load:
-        return self.loads.get(device) or Load()
+        return (device not in self.unmeasured and self.loads.get(device)) or Load()
+
+    def note(self, loads: Mapping[Device, Load]) -> None:
+        self.loads |= loads
+        self.unmeasured -= loads.keys()
 
     def other_pids(self, device: Device) -> list[int]:
         return [p.pid for p in self.load(device).processes or () if p.pid not in self.own_pids]
@@ -74,17 +46,21 @@ class Facts:
         obstacle = self.obstacles.get(device)
         if obstacle == "queued":
             return "kept for a job that has waited longer"
-        return self.lock_faults[device] if obstacle == "unusable" else obstacle
+        if obstacle == "unusable":
+            return self.lock_faults[device]
+        return obstacle and Held(obstacle)
 
 
 def pick(match: Match, facts: Facts) -> Verdict:
     if not (term := match.term).needs_load:
         return take_in_order(match)
-    objections = {device: _objection(match, device, facts) for device in match.candidates}
+    objections = {device: objection_to(device, match, facts) for device in match.candidates}
     fit = [device for device, objection in objections.items() if objection is None]
     if term.pick == "reserve" and match.backend != "cpu":
         fit = _spread(fit, facts)
-    elif term.claims:
+    elif takes_the_first_idle(match):
+        fit = [device for device in in_order_of_preference(match) if device in fit]
+    elif term.locking:
         fit.sort(key=lambda device: _least_shared_first(device, facts))
     fit = match.sparing_last_resorts(fit)
     if len(fit) < match.fewest:
@@ -105,6 +81,25 @@ def pick(match: Match, facts: Facts) -> Verdict:
     return Verdict(match, taken, reasons)
 
 
+def takes_the_first_idle(match: Match) -> bool:
+    """Several devices are chosen by their links and their free memory, and one is not."""
+    return match.term.pick == "free" and match.most == 1
+
+
+def in_order_of_preference(match: Match) -> list[Device]:
+    """The order in which `free` tries devices: as they were written, or else larger first.
+
+    It does not depend on their load, so that the later ones need not be measured.
+    """
+    is_written = match.term.which or match.term.set_name
+
+    def place(device: Device) -> tuple[bool, int]:
+        gibibytes = 0 if is_written else round((device.total_memory or 0) / 2**30)
+        return device in match.last_resorts, -gibibytes
+
+    return sorted(match.candidates, key=place)
+
+
 def could_be_met(match: Match, blocked: Container[Device]) -> bool:
     """Whether the term has enough candidates beside the `blocked` ones."""
     return sum(device not in blocked for device in match.candidates) >= match.fewest
@@ -121,10 +116,12 @@ def is_idle(device: Device, facts: Facts) -> bool:
     return _activity(device, facts) is None
 
 
-def _objection(match: Match, device: Device, facts: Facts) -> str | None:
+def objection_to(device: Device, match: Match, facts: Facts) -> str | None:
     """Why the term cannot take this device now, if it cannot."""
+    if device in facts.unmeasured:
+        return "not measured"
     load = facts.load(device)
-    if match.term.claims:
+    if match.term.locking:
         if load.prohibited:
             return "its driver admits no job"
         if load.exclusive and (others := facts.other_pids(device)):
@@ -142,20 +139,15 @@ def _objection(match: Match, device: Device, facts: Facts) -> str | None:
     return _shortage(match, device, facts)
 
 
-def _lack_of_room(room: Room, device: Device, facts: Facts) -> str | None:
+def _lack_of_room(room: "Room", device: Device, facts: Facts) -> str | None:
     if facts.obstacles.get(device) in ("claimed", "unusable"):
         return facts.obstacle_in_words(device)
     if facts.load(device).exclusive and (room.reservations or room.needed > room.size):
         return "exclusive, so it takes only one job"
     if room.spare < room.needed:
-        return f"only {_room_in_words(room)}"
+        words = f"only {room.in_words()}"
+        return Held(words) if room.reservations else words
     return facts.obstacle_in_words(device)
-
-
-def _room_in_words(room: Room) -> str:
-    reserved = sum(room.reservations.values())
-    others = f", with {size(reserved)} reserved" if reserved else ""
-    return f"{size(max(room.spare, 0))} to spare{others}"
 
 
 def _spread(devices: list[Device], facts: Facts) -> list[Device]:
@@ -213,11 +205,11 @@ def _merits(match: Match, device: Device, facts: Facts) -> str:
     idle = "unclaimed" if facts.load(device).caveat else "idle"
     words = [idle] if match.term.pick == "free" else []
     if room := facts.rooms.get(device):
-        words.append(_room_in_words(room))
+        words.append(room.in_words())
     else:
         words.append("free memory unknown" if free is None else f"{size(free)} free")
     if match.term.pick == "best" and _contention(device, facts):
-        words.append(str(facts.obstacle_in_words(device)))
+        words.append(f"{facts.obstacle_in_words(device)}")
     if others := facts.other_pids(device):
         words.append(f"shared with pid {listed(others)}")
     return ", ".join(words)

@@ -1,69 +1,55 @@
 """What a selector says, once it is parsed. `str` gives each of these in its canonical spelling."""
 
-from __future__ import annotations
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
-from devsel._device import Device
+from devsel._device import Device, Kind
+from devsel._selector.spelling import Pick
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Final, Literal, TypeAlias
+    from devsel._selector.filters import Amount, Filter
 
-    from devsel._device import Kind
-    from devsel._selector.filters import Filter
-    from devsel._selector.sizes import Amount
-
-    Pick: TypeAlias = Literal["free", "best", "rank", "reserve"]
-    Count: TypeAlias = int | Literal["all"]
-    # Names devices: by their numbers, as parts of cards, by a UUID's start or a PCI address (the
-    # two strings), or by identity.
-    Which: TypeAlias = "range | Part | str | Device"
+Count: TypeAlias = int | Literal["all"]
+# Whether devices are locked. "if possible" shares one that another job has, and "required" waits.
+Locking: TypeAlias = Literal["if possible", "required"] | None
 
 
 class Part:
     """`2.1`, `2.*` or `*.*`, where None stands for the star."""
 
     def __init__(self, card: int | None, part: int | None) -> None:
-        self.card: Final = card
-        self.part: Final = part
+        self.card = card
+        self.part = part
 
     def __str__(self) -> str:
         return ".".join("*" if number is None else str(number) for number in (self.card, self.part))
 
 
-class Term:
+# Names devices: by their numbers, as parts of cards, by a UUID's start or a PCI address (the
+# two strings), or by identity.
+Which: TypeAlias = range | Part | str | Device
+
+
+class Term(NamedTuple):
     """What is asked of one backend, such as `cuda:0-3,mem=20G,free`. No `which` means all.
 
     left_out:  what `not=` names.
     set_name:  the set of the configuration that `@` names.
     amount:    comes with the pick "reserve", and with no other.
+    how_many:  what `count=` says.
     from_auto: whether the term stands for the GPU half of `auto`.
     """
 
-    def __init__(
-        self,
-        backend: str,
-        *,
-        kind: Kind | None = None,
-        which: Sequence[Which] = (),
-        left_out: Sequence[Which] = (),
-        set_name: str | None = None,
-        filters: Sequence[Filter] = (),
-        pick: Pick | None = None,
-        amount: Amount | None = None,
-        count: Count | None = None,
-        from_auto: bool = False,
-    ) -> None:
-        self.backend: Final = backend
-        self.kind: Final = kind
-        self.which: Final = which
-        self.left_out: Final = left_out
-        self.set_name: Final = set_name
-        self.filters: Final = filters
-        self.pick: Final = pick
-        self.amount: Final = amount
-        self.count: Final = count
-        self.from_auto: Final = from_auto
+    backend: str
+    kind: Kind | None = None
+    which: Sequence[Which] = ()
+    left_out: Sequence[Which] = ()
+    set_name: str | None = None
+    filters: "Sequence[Filter]" = ()
+    pick: Pick | None = None
+    amount: "Amount | None" = None
+    how_many: Count | None = None
+    from_auto: bool = False
 
     def __str__(self) -> str:
         items = [f"@{self.set_name}"] if self.set_name else []
@@ -72,28 +58,25 @@ class Term:
         items += map(str, self.filters)
         if self.pick:
             items.append(f"{self.pick}={self.amount}" if self.amount else self.pick)
-        if self.count:
-            items.append(f"count={self.count}")
+        if self.how_many:
+            items.append(f"count={self.how_many}")
         return ":".join(filter(None, (self.backend, self.kind, ",".join(items))))
 
     @property
     def exact_count(self) -> int | None:
         """The number after `count=`, if there is a number."""
-        return self.count if isinstance(self.count, int) else None
+        return self.how_many if isinstance(self.how_many, int) else None
 
     @property
     def leaves_the_choice(self) -> bool:
         """Whether devsel decides among the devices, and so must pass over those that are unfit."""
-        return bool(self.pick or self.count or self.from_auto)
+        return bool(self.pick or self.how_many or self.from_auto)
 
     @property
-    def claims(self) -> bool:
-        return self.excludes or self.pick == "best"
-
-    @property
-    def excludes(self) -> bool:
-        """Whether it keeps other jobs from what it takes, and so may have to wait its turn."""
-        return self.pick == "free" or self.pick == "reserve"
+    def locking(self) -> Locking:
+        if self.pick in ("free", "reserve"):
+            return "required"
+        return "if possible" if self.pick == "best" else None
 
     @property
     def free_memory(self) -> int | None:
@@ -102,7 +85,7 @@ class Term:
 
     @property
     def needs_load(self) -> bool:
-        return self.claims or self.free_memory is not None
+        return bool(self.locking) or self.free_memory is not None
 
     @property
     def has_numbers(self) -> bool:
@@ -114,40 +97,19 @@ class Term:
         by_identity = any(isinstance(which, str) for which in (*self.which, *self.left_out))
         return by_identity or bool(self.set_name) or any(f.names_hardware for f in self.filters)
 
-    def on_backend(self, backend: str, *, default_pick: Pick | None = None) -> Term:
-        return Term(
-            backend,
-            kind=self.kind,
-            which=self.which,
-            left_out=self.left_out,
-            set_name=self.set_name,
-            filters=self.filters,
-            pick=self.pick or default_pick,
-            amount=self.amount,
-            count=self.count,
-            from_auto=self.from_auto or self.backend == "auto",
-        )
 
-
-class Choice:
-    """Terms that must all be met, such as `cuda:0;xpu:1`."""
-
-    def __init__(self, *terms: Term) -> None:
-        self.terms: Final = terms
-
-    def __str__(self) -> str:
-        return ";".join(map(str, self.terms))
+Choice: TypeAlias = tuple[Term, ...]  # Terms that must all be met, such as `cuda:0;xpu:1`.
 
 
 class Selector:
     """Choices, of which the first that can be met is taken, such as `cuda:0|cpu`."""
 
-    def __init__(self, *choices: Choice) -> None:
-        self.choices: Final = choices
-        self.terms: Final = [term for choice in choices for term in choice.terms]
+    def __init__(self, choices: tuple[Choice, ...]) -> None:
+        self.choices = choices
+        self.terms = [term for choice in choices for term in choice]
 
     def __str__(self) -> str:
-        return "|".join(map(str, self.choices))
+        return "|".join(";".join(map(str, choice)) for choice in self.choices)
 
     @property
     def has_auto(self) -> bool:
@@ -158,16 +120,17 @@ class Selector:
         """Whether two processes could get different devices from this selector."""
         return self.has_auto or any(term.pick for term in self.terms)
 
-    def without_auto(self, *, is_rank: bool) -> Selector:
+    def without_auto(self, *, is_rank: bool) -> "Selector":
         """`auto` is `gpu:best|cpu`. For a rank it is `gpu|cpu`, so that all ranks agree."""
-        choices = []
+        choices: list[Choice] = []
         for choice in self.choices:
-            if (term := choice.terms[0]).backend == "auto":
-                gpu = term.on_backend("gpu", default_pick=None if is_rank else "best")
-                choices += [Choice(gpu), Choice(Term("cpu"))]
+            if (term := choice[0]).backend == "auto":
+                pick = term.pick or (None if is_rank else "best")
+                gpu = term._replace(backend="gpu", pick=pick, from_auto=True)
+                choices += [(gpu,), (Term("cpu"),)]
             else:
                 choices.append(choice)
-        return Selector(*choices)
+        return Selector(tuple(choices))
 
 
 def spell(which: Which) -> str:

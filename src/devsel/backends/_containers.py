@@ -1,20 +1,14 @@
 """The arguments of `docker run` and `podman run` that several vendors need."""
 
-from __future__ import annotations
-
 import os
 import stat
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
+from devsel._device import Device
 from devsel._errors import NoDeviceError
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from devsel._device import Device
-    from devsel._host import Changes
-    from devsel.backends import Engine
+from devsel._os.environ import Changes
+from devsel.backends._base import Engine
 
 
 def setting(variables: Changes) -> list[str]:

@@ -1,26 +1,19 @@
 """The CPU. Selecting it means hiding everything else."""
 
-from __future__ import annotations
-
 import os
+from collections.abc import Sequence
 
-from devsel import _host
+from devsel._config.settings import Layer
 from devsel._device import Device, Load, Placement
-from devsel.backends import Backend
-from devsel.backends._names import JAX_RANK_DEVICES
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from devsel._host import Changes, Environment
-    from devsel._host.settings import Layer
-    from devsel.backends import Engine
+from devsel._os import files
+from devsel._os.environ import Changes, Environment
+from devsel.backends._base import Backend, Engine
+from devsel.backends._runtimes import JAX_VARIABLES
 
 
 class Cpu(Backend):
     name = "cpu"
-    variables = ("JAX_PLATFORMS", JAX_RANK_DEVICES)  # They belong to no vendor.
+    variables = JAX_VARIABLES
 
     def devices(self, env: Environment) -> list[Device]:
         memory, placement = _memory("MemTotal"), Placement("0", kind="cpu")
@@ -59,5 +52,5 @@ def _model() -> str | None:
 
 
 def _memory(field: str) -> int | None:
-    words = _host.read("/proc/meminfo").partition(f"{field}:")[2].split(maxsplit=1)
+    words = files.read("/proc/meminfo").partition(f"{field}:")[2].split(maxsplit=1)
     return int(words[0]) * 1024 if words else None

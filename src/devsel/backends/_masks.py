@@ -1,12 +1,8 @@
 """Lists of devices as people write them, and noticing one that does not mean what it seems to."""
 
-from __future__ import annotations
-
+from devsel._errors import Finding
+from devsel._os.environ import Environment
 from devsel._text import C_SPACE, counted, is_number, quoted
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devsel._host import Environment
 
 _NOTHING = ("", "-1", "none", "nodevfiles", "void", "cpu")
 _LITTER = C_SPACE + "'\"[]()"  # What a shell, YAML or `str(list)` leaves around an entry.
@@ -21,7 +17,7 @@ def named_in(value: str) -> list[str]:
     return [e for e in entries if is_number(e[:1]) or e.upper().startswith(("GPU-", "MIG-"))]
 
 
-def misreading(name: str, env: Environment, left: int, total: int) -> list[tuple[str, str]]:
+def misreading(name: str, env: Environment, left: int, total: int) -> list[Finding]:
     """A finding if the mask `name` is malformed, or lists more than the `left` that it shows."""
     value = env.get(name)
     if value is None or not total or value.strip(_LITTER).lower() in _NOTHING:

@@ -1,24 +1,19 @@
 """Apple's GPU, and the smallest backend there can be. No variable selects or hides it."""
 
-from __future__ import annotations
-
 import os
 import sys
+from collections.abc import Sequence
 
+from devsel._config.settings import Layer
 from devsel._device import Device
-from devsel.backends import Backend
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from devsel._host import Changes, Environment
-    from devsel._host.settings import Layer
+from devsel._os.environ import Changes, Environment
+from devsel.backends._base import Backend
 
 
 class Mps(Backend):
     name = "mps"
     is_gpu = True
+    jax_platforms = ("mps", "METAL")
 
     def present(self, env: Environment) -> bool:
         return sys.platform == "darwin" and os.uname().machine == "arm64"

@@ -1,124 +1,107 @@
 """Which backends exist: those that are built in, registered, or declared by a package."""
 
-from __future__ import annotations
-
 import os
 import sys
+from contextlib import suppress
+from typing import Any
 
-from devsel import _host
-from devsel._errors import NoDeviceError
+from devsel._errors import NoDeviceError, SelectorError
+from devsel._os import files
+from devsel._selector.spelling import BUILT_IN, RESERVED_WORDS
+from devsel.backends._amd.backend import Rocm
+from devsel.backends._base import Backend
+from devsel.backends._cpu import Cpu
+from devsel.backends._intel.backend import OpenCl, Xpu
+from devsel.backends._mps import Mps
+from devsel.backends._nvidia.backend import Cuda
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
-
-    from devsel.backends import Backend
-
-BUILT_IN = ("cuda", "rocm", "xpu", "opencl", "mps", "cpu")
-ALIASES = {"hip": "rocm", "level_zero": "xpu", "ext_oneapi_level_zero": "xpu"}
-RESERVED_WORDS = (*BUILT_IN, *ALIASES, "gpu", "auto", "free", "best", "rank", "all", "none")
-
-# In the order in which they are listed, and in which `gpu` tries them. OpenCL is left out, since
-# it only shows the others' hardware once more.
-_ACCELERATORS = ("cuda", "rocm", "xpu", *(["mps"] if sys.platform == "darwin" else []))
 _GROUP = "devsel.backends"
 _LIB = os.path.dirname(getattr(os, "__file__", "/"))
 _STANDARD_LIBRARY = (_LIB, f"{_LIB}/lib-dynload")
 
-_loaded: dict[str, Backend] = {}
-# The entry points, and the state of `sys.path` in which they were found.
-_last_search: tuple[list[tuple[str, int]], dict[str, EntryPoint]] = [], {}
+
+class Backends:
+    """Some backends and the CPU's, by name."""
+
+    def __init__(self, *backends: Backend) -> None:
+        self._known = {backend.name: backend for backend in (*backends, Cpu())}
+
+    def __getitem__(self, name: str) -> Backend:
+        if not self.has(name):
+            raise NoDeviceError(f"there is no backend {name!r} here. Install or register it.")
+        return self._known[name]
+
+    def has(self, name: str) -> bool:
+        return name in self._known
+
+    def accelerators(self) -> list[str]:
+        """Those with hardware of their own, in the order in which `gpu` tries them."""
+        return [name for name in self._known if name != "cpu"]
+
+    def add(self, backend: Backend) -> None:
+        self._known[backend.name] = backend
 
 
-def add(backend: Backend) -> None:
-    _loaded[backend.name] = backend
+class _Installed(Backends):
+    """A backend that a package declares is loaded when it is first asked for."""
+
+    def __init__(self) -> None:
+        super().__init__(Cuda(), Rocm(), Xpu(), OpenCl(), Mps())
+        self._searched: list[tuple[str, int]] = []
+        self._entry_points: dict[str, Any] = {}
+
+    def has(self, name: str) -> bool:
+        """It raises if a package declares a backend of this name that does not load."""
+        if not super().has(name) and (entry_point := self._declared().get(name)):
+            try:
+                register_backend(entry_point.load())
+            except Exception as error:  # A fault in others' code must cost only that backend.
+                raise NoDeviceError(
+                    f"the backend {name!r} ({entry_point.value}) failed to load: {error!r}. "
+                    "Mend or uninstall its package."
+                ) from error
+        return super().has(name)
+
+    def accelerators(self) -> list[str]:
+        """OpenCL is left out, since it only shows the others' hardware once more."""
+        built_in = ["cuda", "rocm", "xpu", *(["mps"] if sys.platform == "darwin" else [])]
+        return built_in + sorted({*self._known, *self._declared()}.difference(BUILT_IN))
+
+    def _declared(self) -> dict[str, Any]:
+        """Every selection asks, and `importlib.metadata` is heavy. So a quick look comes first."""
+        if (folders := _path_folders()) != self._searched:
+            found = {}
+            if any(_may_declare(folder) for folder, _ in folders):
+                from importlib.metadata import entry_points
+
+                found = {each.name: each for each in entry_points(group=_GROUP)}
+            self._entry_points, self._searched = found, folders
+        return self._entry_points
 
 
-def get(name: str) -> Backend:
-    """The backend of this name, loaded on first use."""
-    if name in BUILT_IN and name not in _loaded:
-        _loaded.setdefault(name, _built_in(name))
-    elif not exists(name):
-        raise NoDeviceError(f"there is no backend {name!r} here. Install or register it.")
-    return _loaded[name]
+INSTALLED: Backends = _Installed()
 
 
-def exists(name: str) -> bool:
-    """Whether this names a backend. It raises if a package declares one that does not load."""
-    if name in BUILT_IN or name in _loaded:
-        return True
-    if entry_point := _declared().get(name):
-        from devsel.backends import register_backend
-
-        try:
-            register_backend(entry_point.load())
-        except Exception as error:  # A fault in somebody else's code must cost only that backend.
-            raise NoDeviceError(
-                f"the backend {name!r} ({entry_point.value}) failed to load: {error!r}. "
-                "Mend or uninstall its package."
-            ) from error
-    return name in _loaded
-
-
-def accelerators() -> list[str]:
-    """The name of every backend that has hardware of its own, whether it is loaded or not."""
-    return [*_ACCELERATORS, *sorted({*_loaded, *_declared()}.difference(BUILT_IN))]
-
-
-def _built_in(name: str) -> Backend:
-    # These are import statements, and not names in a table, so that a bundler finds the modules.
-    if name == "cuda":
-        from devsel.backends._nvidia import Cuda
-
-        return Cuda()
-    if name == "rocm":
-        from devsel.backends._amd import Rocm
-
-        return Rocm()
-    if name == "xpu":
-        from devsel.backends._intel import Xpu
-
-        return Xpu()
-    if name == "opencl":
-        from devsel.backends._intel.opencl import OpenCl
-
-        return OpenCl()
-    if name == "mps":
-        from devsel.backends._mps import Mps
-
-        return Mps()
-    from devsel.backends._cpu import Cpu
-
-    return Cpu()
-
-
-def _declared() -> dict[str, EntryPoint]:
-    """The backends that installed packages declare. Every selection must know them, to hide them.
-
-    Importing `importlib.metadata` costs several Python starts, so a quick look comes first.
-    """
-    global _last_search
-    folders = _path_folders()
-    if folders != _last_search[0]:
-        found: dict[str, EntryPoint] = {}
-        if any(_may_declare(folder) for folder, _ in folders):
-            from importlib.metadata import entry_points
-
-            found = {entry_point.name: entry_point for entry_point in entry_points(group=_GROUP)}
-        _last_search = folders, found
-    return _last_search[1]
+def register_backend(backend: Backend | type[Backend]) -> None:
+    """Make `backend.name` a word of the selector grammar, in this process."""
+    instance = backend() if isinstance(backend, type) else backend
+    name = getattr(instance, "name", "")
+    if not isinstance(instance, Backend):
+        raise SelectorError(f"{backend!r} is no backend. Derive its class from devsel.Backend.")
+    if not (name.isascii() and name.isidentifier() and name.islower()):
+        raise SelectorError(f"{name!r} cannot name a backend. Use a lower-case word.")
+    if name in RESERVED_WORDS:
+        raise SelectorError(f"{name!r} already has a meaning in selectors. Choose another name.")
+    INSTALLED.add(instance)
 
 
 def _path_folders() -> list[tuple[str, int]]:
     """The entries of `sys.path` that may hold packages, each with a time that an install moves."""
     folders = []
     for entry in sys.path:
-        if entry in _STANDARD_LIBRARY:
-            continue
-        try:
-            folders.append((entry or ".", os.stat(entry or ".").st_mtime_ns))
-        except (OSError, TypeError, ValueError):
-            pass
+        if entry not in _STANDARD_LIBRARY:
+            with suppress(OSError, TypeError, ValueError):
+                folders.append((entry or ".", os.stat(entry or ".").st_mtime_ns))
     return folders
 
 
@@ -128,19 +111,6 @@ def _may_declare(folder: str) -> bool:
         packages = [name for name in os.listdir(folder) if name.endswith(("-info", "EGG-INFO"))]
     except OSError as error:
         return isinstance(error, NotADirectoryError)  # A zip file is left to `importlib.metadata`.
-    files = [f"{folder}/{name}/entry_points.txt" for name in packages]
-    # Most packages have no such file, and asking is quicker than failing to open it.
-    texts = (_host.read_bytes(file) for file in files if os.access(file, os.F_OK))
+    paths = (f"{folder}/{name}/entry_points.txt" for name in packages)
+    texts = (files.read_bytes(path) for path in paths if os.access(path, os.F_OK))
     return any(f"[{_GROUP}]".encode() in text for text in texts)
-
-
-def _before_fork() -> None:
-    # Every framework that can start CUDA imports ctypes. Other programs need not load the backend.
-    if "ctypes" in sys.modules:
-        from devsel.backends._nvidia import note_start_before_fork
-
-        note_start_before_fork()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(before=_before_fork)

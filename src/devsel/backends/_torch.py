@@ -1,22 +1,21 @@
 """What the installed torch was built for. It is read from torch's files, and never imported."""
 
-from __future__ import annotations
-
 import os
 import sys
+from collections.abc import Iterable
+from typing import Final
 
-from devsel import _host
+from devsel._device import Device, capability
+from devsel._os import files
+from devsel._os.environ import Environment
 from devsel._text import is_number
-from devsel.backends._names import TORCH_BUILDS, TORCH_MISCOUNTS, capability
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Final
-
-    from devsel._device import Device
-    from devsel._host import Environment
-
+# The field of torch/version.py that each build of torch sets, with the backend that it is for.
+TORCH_BUILDS = {"hip": "rocm", "cuda": "cuda", "xpu": "xpu"}
+# The backend whose newer builds of torch count devices by the driver's variable alone.
+TORCH_MISCOUNTS = "xpu"
+# The one variable with which torchrun's --virtual-local-rank tells ranks apart.
+TORCHRUN_MASK = "CUDA_VISIBLE_DEVICES"
 _OLDEST_CAPABILITY = {"11": 35, "12": 50, "13": 75}  # That each CUDA toolkit can compile for.
 
 
@@ -59,7 +58,7 @@ class Build:
 
     def _cuda_targets(self) -> list[str]:
         """Such as sm_86 and compute_90, from the compiler's flags that torch keeps in a header."""
-        header = _host.read(f"{self._folder}/include/ATen/cuda/CUDAConfig.h")
+        header = files.read(f"{self._folder}/include/ATen/cuda/CUDAConfig.h")
         flags = header.replace('"', ";").split(";")
         if targets := [flag.partition(",code=")[2] for flag in flags if ",code=" in flag]:
             return targets
@@ -68,10 +67,10 @@ class Build:
 
     def _rocm_targets(self) -> list[str]:
         """The chips of the rocBLAS that torch bundles, without which it multiplies no matrix."""
-        files = _host.entries(f"{self._folder}/lib/rocblas/library")
-        if any("generic" in name for name in files):  # Such a target covers chips of many names.
+        names = files.entries(f"{self._folder}/lib/rocblas/library")
+        if any("generic" in name for name in names):  # Such a target covers chips of many names.
             return []
-        words = (word for name in files for word in name.replace("-", "_").split("_"))
+        words = (word for name in names for word in name.replace("-", "_").split("_"))
         return [word.partition(".")[0] for word in words if word.startswith("gfx")]
 
 
@@ -82,7 +81,7 @@ def installed() -> Build | None:
     else:
         folders = [os.path.join(folder, "torch") for folder in sys.path if isinstance(folder, str)]
     for folder in folders:
-        if version_file := _host.read(os.path.join(folder, "version.py")):
+        if version_file := files.read(os.path.join(folder, "version.py")):
             return Build(folder, version_file)
     return None
 

@@ -1,40 +1,34 @@
 """The pytest plugin. With `--devsel SELECTOR`, it gives each xdist worker a device."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import pytest
 
-import devsel
-from devsel import _host
-from devsel._host import notes
-from devsel._host.settings import Settings
-from devsel._selection import plan_of
-from devsel._text import is_number
+from devsel._config.settings import Settings
+from devsel._errors import DevselError
+from devsel._os.environ import Changes, environment
+from devsel._plan.plan import Plan
+from devsel._process.in_force import begin_worker
+from devsel._process.others import grant_for_workers
+from devsel._process.use import use_in_this_process
+from devsel._resolver.acquire import Grant
+from devsel._text import is_number, listed
 
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from devsel._host import Changes
-    from devsel._workers import Assignment
-
-_ADOPT = f"from {__name__} import adopt; channel.send(adopt(channel.receive()))"
+_ADOPT = f"from {__name__} import adopt; channel.send(adopt(*channel.receive()))"
 # Whether the run that is about to begin is in a worker that has its device. PYTEST_XDIST_WORKER
 # cannot tell, since a run that a test starts inherits it too.
 _is_placed = False
 
 
-def adopt(changes: Changes) -> int:
+def adopt(variables: Changes, cpus: frozenset[int] | None) -> int:
     """Runs in each new worker, before pytest does, and gives its pid."""
     global _is_placed
-    from devsel._process.keep import begin_worker
-
     _is_placed = True
-    begin_worker(changes)
+    begin_worker(variables, cpus)
     return os.getpid()
 
 
@@ -58,9 +52,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         if not has_workers or options.collectonly or options.usepdb:
             _narrow_this_process(options.devsel)
             return
-        assignment = _assign(options.devsel, _number_of_workers(options))
-    early_config.add_cleanup(assignment.release)
-    early_config.pluginmanager.register(_WorkerPlacer(assignment))
+        grant = _grant(options.devsel, _number_of_workers(options))
+    early_config.add_cleanup(grant.release)
+    early_config.pluginmanager.register(_WorkerPlacer(grant))
 
 
 def _number_of_workers(options: Any) -> int:
@@ -71,63 +65,60 @@ def _number_of_workers(options: Any) -> int:
     return sum(int(number) if is_number(number) else 1 for number in repeats)
 
 
-def _assign(selector: str, workers: int) -> Assignment:
+def _grant(selector: str, workers: int) -> Grant:
     """More workers than devices wrap round, and under `reserve=` each needs its own reservation."""
-    from devsel._workers import Assignment
-
-    settings, on_each = Settings(_host.environment()), 1
+    settings, on_each = Settings(environment()), 1
     while True:
-        assignment = Assignment(selector, settings, workers_per_device=on_each)
-        if len(assignment.selections) >= workers or not assignment.has_reserved:
-            return assignment
-        assignment.release()  # To wait for the rest while holding these could last for ever.
-        on_each = -(-workers * on_each // len(assignment.selections))
+        grant = grant_for_workers(selector, settings, per_device=on_each)
+        if len(grant.plans) >= workers or not grant.met.reserved:
+            return grant
+        grant.release()  # To wait for the rest while holding these could last for ever.
+        on_each = -(-workers * on_each // len(grant.plans))
 
 
 def _narrow_this_process(selector: object) -> None:
     """The tests did not make this choice themselves, so it is guarded, unlike their own use()."""
-    from devsel._process.state import commit, snapshot
-
-    plan = plan_of(devsel.use(selector, respawn=False))
-    commit(snapshot()[0], {notes.GUARD: plan.variables_to_write()[notes.GUARD]})
+    settings = Settings(environment(), respawn=False)
+    use_in_this_process(selector, None, settings, hide=True, keeps_the_guard=True)
 
 
 @contextlib.contextmanager
 def _usage_errors() -> Iterator[None]:
     try:
         yield
-    except devsel.DevselError as error:
+    except DevselError as error:
         raise pytest.UsageError(f"--devsel: {error}") from None
 
 
 class _WorkerPlacer:
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
-        self._turns = itertools.cycle(assignment.selections)
-        self._selections: dict[int, devsel.Selection] = {}
+    def __init__(self, grant: Grant) -> None:
+        self._grant = grant
+        self._turns = itertools.cycle(grant.plans)
+        self._plans: dict[int, Plan] = {}
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_auto_num_workers(self) -> int:
-        return len(self._assignment.selections)
+        return len(self._grant.plans)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         """xdist or a conftest may have decided since to run the tests in this very process."""
         if not session.config.pluginmanager.has_plugin("dsession"):
             with _usage_errors():
-                _narrow_this_process(self._assignment.selections)
+                _narrow_this_process(self._grant.plans)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_newgateway(self, gateway: Any) -> None:
         """Give a new worker its device. A dead worker's replacement comes with the same spec."""
         if not gateway.spec.popen:
             raise pytest.UsageError("--devsel places only workers on this machine")
-        if id(gateway.spec) not in self._selections:
-            self._selections[id(gateway.spec)] = next(self._turns)
-        selection, channel = self._selections[id(gateway.spec)], gateway.remote_exec(_ADOPT)
-        channel.send(plan_of(selection).variables_to_write())
-        self._assignment.note_start(selection, channel.receive())
+        if id(gateway.spec) not in self._plans:
+            self._plans[id(gateway.spec)] = next(self._turns)
+        plan, channel = self._plans[id(gateway.spec)], gateway.remote_exec(_ADOPT)
+        launch = self._grant.launch(plan)
+        channel.send((launch.variables, launch.cpus))
+        self._grant.note_start(plan, channel.receive())
         channel.waitclose()
 
     def pytest_report_header(self) -> str:
-        return "devsel: workers on " + ", ".join(map(str, self._assignment.selections))
+        return "devsel: workers on " + ", ".join(listed(plan.devices) for plan in self._grant.plans)

@@ -1,21 +1,19 @@
 """A local Dask cluster with one worker per device, on any vendor."""
 
-from __future__ import annotations
-
 import asyncio
-import functools
 import json
 import logging
-import os
 import subprocess
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from devsel import _host
+from devsel._config.settings import Layer, Settings, require_positive
 from devsel._errors import WorkerError
-from devsel._host.settings import Settings
-from devsel._workers import Assignment, require_positive
-from devsel._workers.lifetime import describe_exit, die_with_parent
+from devsel._launch.lifetime import describe_exit
+from devsel._launch.start import Child, python_calling
+from devsel._os.environ import environment
+from devsel._plan.plan import Plan
+from devsel._process.others import grant_for_workers
+from devsel._text import listed
 
 try:
     import dask.config
@@ -24,26 +22,13 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. Install devsel with its extra `dask`.") from None
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from devsel._host.settings import Layer
+from collections.abc import Callable
 
 __all__ = ["LocalDeviceCluster"]
 
 # A wildcard would open the cluster to the network, and make Dask look up a route to the outside.
 _LOOPBACK = "127.0.0.1"
 _EXIT_PATIENCE = 15  # seconds
-
-# A nanny gets this program's `sys.path`, since the tasks name this program's modules.
-_NANNY = f"""
-import json, sys
-parent, sys.path[:] = json.loads(sys.argv.pop())
-from {die_with_parent.__module__} import die_with_parent
-die_with_parent(parent)
-from distributed.cli.dask_spec import main
-main()
-"""
 
 
 class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
@@ -75,22 +60,17 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
             **(worker_options or {}),
         }
         json.dumps(options)  # They cross a command line; better to fail before anything starts.
-        config = {"DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(dask.config.config)}
         scheduler = {"host": host, "port": scheduler_port, "dashboard_address": dashboard_address}
-        settings = Settings(_host.environment(), wait=wait, layer=layer)
-        self._assignment = Assignment(selector, settings)
-        workers = {
-            str(selection): {
-                "cls": _Worker,
-                "options": {
-                    "env": selection.environ() | config,
-                    "nanny": options,
-                    "note_start": functools.partial(self._assignment.note_start, selection),
-                },
-            }
-            for selection in self._assignment.selections
-        }
+        settings = Settings(environment(), wait=wait, layer=layer)
+        self._grant = grant_for_workers(selector, settings)
         try:
+            workers = {
+                listed(plan.devices): {
+                    "cls": _Worker,
+                    "options": {"start": self._starter(plan), "nanny": options},
+                }
+                for plan in self._grant.plans
+            }
             super().__init__(
                 workers=workers,
                 scheduler={"cls": Scheduler, "options": scheduler},
@@ -98,7 +78,7 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
             )
             self.sync(self._await_workers)
         except BaseException:
-            self._assignment.release()
+            self._grant.release()
             if getattr(self, "scheduler", None):
                 self.close()
             raise
@@ -108,6 +88,18 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
             "this cluster has one worker per device, and cannot grow. "
             "On further machines run `devsel each gpu -- dask worker ADDRESS`."
         )
+
+    def _starter(self, plan: Plan) -> Callable[[list[str]], Child]:
+        """A nanny ends with this process, so it needs none of the claim's descriptors."""
+        config = {"DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(dask.config.config)}
+        launch = self._grant.launch(plan)
+
+        def start(command: list[str]) -> Child:
+            child = Child(command, launch._replace(env=launch.env | config, fds=()))
+            self._grant.note_start(plan, child.pid)
+            return child
+
+        return start
 
     async def _await_workers(self) -> None:
         while len(self.scheduler.workers) < len(self.workers):
@@ -120,30 +112,24 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
         try:
             await super()._close()
         finally:
-            self._assignment.release()
+            self._grant.release()
 
 
 class _Worker(ProcessInterface):  # type: ignore[misc]
     """A nanny in a process of its own. `Nanny(env=)` would be too late: `__main__` runs first."""
 
     def __init__(
-        self,
-        scheduler: str,
-        name: str,
-        env: dict[str, str],
-        nanny: dict[str, Any],
-        note_start: Callable[[int], None],
+        self, scheduler: str, name: str, start: Callable[[list[str]], Child], nanny: dict[str, Any]
     ) -> None:
         super().__init__()
         spec = json.dumps({"cls": "distributed.Nanny", "opts": {**nanny, "name": name}})
-        parent = json.dumps([os.getpid(), [path for path in sys.path if isinstance(path, str)]])
-        self._command = [sys.executable, "-c", _NANNY, scheduler, "--spec", spec, parent]
-        self._env = env
-        self._note_start = note_start
+        self._command = python_calling(
+            "distributed.cli.dask_spec", "main", scheduler, "--spec", spec
+        )
+        self._start = start
 
     async def start(self) -> None:
-        self.process = subprocess.Popen(self._command, env=self._env, stdin=subprocess.DEVNULL)
-        self._note_start(self.process.pid)
+        self.process = self._start(self._command)
         await super().start()
 
     async def close(self) -> None:

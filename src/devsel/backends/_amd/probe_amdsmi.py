@@ -1,39 +1,35 @@
 """Load from amdsmi. It runs in a child, since without a matching ROCm the import prints errors."""
 
-from __future__ import annotations
-
-from typing import Any
-
-import amdsmi
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 
-def loads() -> dict[int, dict[str, Any]]:
+class SmiLoad(NamedTuple):
+    used: int | None = None
+    utilization: int | None = None
+    processes: dict[int, int] | None = None
+
+
+def loads() -> dict[int, SmiLoad]:
     """The figures by KFD node, since amdsmi's own order is not HIP's."""
+    import amdsmi
+
+    def figure(name: str, *arguments: object) -> Any:
+        with suppress(amdsmi.AmdSmiException, AttributeError):
+            return getattr(amdsmi, f"amdsmi_get_gpu_{name}")(*arguments)
+        return None
+
     amdsmi.amdsmi_init()
     found = {}
     for handle in amdsmi.amdsmi_get_processor_handles():
-        if kfd := _figure("kfd_info", handle):
-            found[kfd["node_id"]] = _load(handle)
+        if node := figure("kfd_info", handle):
+            running = figure("process_list", handle) or []
+            found[node["node_id"]] = SmiLoad(
+                _number(figure("memory_usage", handle, amdsmi.AmdSmiMemoryType.VRAM)),
+                _number((figure("activity", handle) or {}).get("gfx_activity")),
+                {job["pid"]: _number(job["memory_usage"]["vram_mem"]) or 0 for job in running},
+            )
     return found
-
-
-def _load(handle: object) -> dict[str, Any]:
-    vram = amdsmi.AmdSmiMemoryType.VRAM
-    activity = _figure("activity", handle) or {}
-    processes = _figure("process_list", handle) or []
-    return {
-        "total": _number(_figure("memory_total", handle, vram)),
-        "used": _number(_figure("memory_usage", handle, vram)),
-        "utilization": _number(activity.get("gfx_activity")),
-        "processes": {p["pid"]: _number(p["memory_usage"]["vram_mem"]) for p in processes},
-    }
-
-
-def _figure(name: str, *arguments: object) -> Any:
-    try:
-        return getattr(amdsmi, f"amdsmi_get_gpu_{name}")(*arguments)
-    except (amdsmi.AmdSmiException, AttributeError):
-        return None
 
 
 def _number(value: object) -> int | None:

@@ -1,20 +1,41 @@
 """The devices that HIP shows, in its order. `devices` starts HIP, so a child calls it."""
 
-from __future__ import annotations
-
 import ctypes
 import os
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from devsel.backends._amd.probe_paths import LIBRARIES, bundled_copies, installed_copies
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
+if sys.platform == "win32":
+    LIBRARIES, _SDK_FOLDER = ("amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"), "bin"
+else:
+    LIBRARIES, _SDK_FOLDER = tuple(f"libamdhip64.so{v}" for v in ("", ".7", ".6", ".5")), "lib"
 _ARCH_NAME = 1160  # The offset of gcnArchName in the hipDeviceProp_t of HIP 6 and 7.
 
 
-def devices() -> list[dict[str, Any]] | None:
+class HipDevice(NamedTuple):
+    name: str
+    pci: str
+    total_memory: int
+    arch: str | None
+
+
+def bundled_copies() -> list[str]:
+    """Those inside torch, and inside the ROCm that pip installs."""
+    folders = ("torch/lib", f"_rocm_sdk_core/{_SDK_FOLDER}")
+    return _among([f"{path}/{folder}" for path in sys.path for folder in folders])
+
+
+def installed_copies(env: Mapping[str, str]) -> list[str]:
+    return _among([f"{env.get('ROCM_PATH') or '/opt/rocm'}/{_SDK_FOLDER}"])
+
+
+def _among(folders: list[str]) -> list[str]:
+    paths = (f"{folder}/{name}" for folder in filter(os.path.isdir, folders) for name in LIBRARIES)
+    return list(filter(os.path.exists, paths))
+
+
+def devices() -> list[HipDevice] | None:
     """None if no HIP runtime can be found."""
     for library in (*bundled_copies(), *LIBRARIES, *installed_copies(os.environ)):
         try:
@@ -24,27 +45,27 @@ def devices() -> list[dict[str, Any]] | None:
     return None
 
 
-def describe(hip: ctypes.CDLL) -> list[dict[str, Any]]:
+def describe(hip: Any) -> list[HipDevice]:
     count = ctypes.c_int()
     hip.hipGetDeviceCount(ctypes.byref(count))
     return [_device(hip, ordinal) for ordinal in range(count.value)]
 
 
-def _device(hip: ctypes.CDLL, ordinal: int) -> dict[str, Any]:
+def _device(hip: Any, ordinal: int) -> HipDevice:
     name, pci = ctypes.create_string_buffer(256), ctypes.create_string_buffer(32)
     memory = ctypes.c_size_t()
     hip.hipDeviceGetName(name, len(name), ordinal)
     hip.hipDeviceGetPCIBusId(pci, len(pci), ordinal)
     hip.hipDeviceTotalMem(ctypes.byref(memory), ordinal)
-    return {
-        "name": name.value.decode(errors="replace"),
-        "pci": pci.value.decode().lower(),
-        "total_memory": memory.value,
-        "arch": _arch(hip, ordinal),
-    }
+    return HipDevice(
+        name=name.value.decode(errors="replace"),
+        pci=pci.value.decode().lower(),
+        total_memory=memory.value,
+        arch=_arch(hip, ordinal),
+    )
 
 
-def _arch(hip: ctypes.CDLL, ordinal: int) -> str | None:
+def _arch(hip: Any, ordinal: int) -> str | None:
     properties = ctypes.create_string_buffer(4096)
     ask = getattr(hip, "hipGetDevicePropertiesR0600", None)
     if ask is None or ask(properties, ordinal):

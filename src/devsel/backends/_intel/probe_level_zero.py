@@ -1,31 +1,121 @@
 """Level Zero's GPUs under the driver's own reading of its variables, and Sysman's load.
 
-It runs in a child. Structures are read as arrays of 32-bit words, at the offsets of ze_api.h and
-zes_api.h.
+It runs in a child. The structures are those of ze_api.h and zes_api.h.
 """
-
-from __future__ import annotations
 
 import ctypes
 import os
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import suppress
+from ctypes import byref, c_char, c_uint8, c_uint32, c_uint64, c_void_p
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+S = TypeVar("S", bound="_Typed")
 
 _GPU_ONLY = _GPU = _INTEGRATED = 1
 _NO_DEVICE = 0x78000001  # ZE_RESULT_ERROR_UNINITIALIZED
-_DEVICE_PROPERTIES, _MEMORY_PROPERTIES, _PCI_PROPERTIES = 0x3, 0x7, 0x10008
-_IP_VERSION = 0x1000F
-_SYSMAN_PCI, _SYSMAN_ENGINE, _SYSMAN_MEMORY, _SYSMAN_MEMORY_STATE = 0x2, 0x5, 0xB, 0x1E
-_SYSMAN_PROCESS, _PROCESS_BYTES, _COMPUTE_ENGINE = 0x16, 48, 0x2
-_ALL_ENGINES, _ALL_COMPUTE_ENGINES = 0, 1
+_COMPUTE_ENGINE = 0x2
+_SUMMARY_ENGINES = (0, 1)  # All engines, and all compute engines.
 _SAMPLE_SECONDS = 0.1
 
 
-def devices() -> list[dict[str, Any]] | None:
+class Unit(NamedTuple):
+    """A card or a tile. `card` and `part` are as in a Placement, and no probe fills them in."""
+
+    name: str | None = None
+    type: str = "gpu"
+    uuid: bytes = b""
+    pci: str | None = None
+    total_memory: int | None = None
+    integrated: bool | None = None
+    vendor: int | None = None
+    ip_version: tuple[int, int] = (0, 0)
+    tiles: Sequence["Unit"] = ()
+    driver: int = 0
+    is_lost: bool = False
+    card: str = ""
+    part: str = ""
+
+
+class Module(NamedTuple):
+    """Some of a card's memory. Here and below, a tile of None stands for the whole card."""
+
+    tile: int | None
+    free: int
+    size: int
+
+
+class CardLoad(NamedTuple):
+    memory: list[Module]
+    utilization: list[tuple[int | None, int]]  # The tile and the percentage of each engine.
+    processes: dict[int, int] | None
+
+
+class _Typed(ctypes.Structure):
+    """How every structure begins. `TYPE` is the number by which the driver knows it."""
+
+    TYPE: ClassVar[int]
+    _fields_: ClassVar[Any] = (("stype", c_uint32), ("extension", c_void_p))
+
+
+class _DeviceProperties(_Typed):
+    TYPE = 0x3
+    _fields_ = (
+        *((name, c_uint32) for name in ("type", "vendor", "device", "flags")),
+        ("unread", c_uint8 * 64),
+        ("uuid", c_uint8 * 16),
+        ("name", c_char * 256),
+    )
+
+
+class _IpVersion(_Typed):
+    TYPE = 0x1000F
+    _fields_ = (("version", c_uint32),)
+
+
+class _Pci(_Typed):
+    TYPE = 0x10008
+    _fields_ = (
+        *((name, c_uint32) for name in ("domain", "bus", "device", "function")),
+        ("unread", c_uint8 * 24),
+    )
+
+    def __str__(self) -> str:
+        return f"{self.domain:04x}:{self.bus:02x}:{self.device:02x}.{self.function:x}"
+
+
+class _SysmanPci(_Pci):
+    TYPE = 0x2
+
+
+class _MemoryBank(_Typed):
+    TYPE = 0x7
+    _fields_ = (("unread", c_uint8 * 16), ("size", c_uint64), ("name", c_char * 256))
+
+
+class _Engine(_Typed):
+    TYPE = 0x5
+    _fields_: ClassVar[Any] = (("type", c_uint32), ("is_on_a_tile", c_uint8), ("tile", c_uint32))
+
+
+class _MemoryModule(_Engine):  # It begins alike.
+    TYPE = 0xB
+    _fields_ = (("unread", c_uint8 * 16),)
+
+
+class _MemoryState(_Typed):
+    TYPE = 0x1E
+    _fields_ = (("health", c_uint32), ("free", c_uint64), ("size", c_uint64))
+
+
+class _ProcessState(_Typed):
+    TYPE = 0x16
+    _fields_ = (("pid", c_uint32), ("size", c_uint64), ("shared", c_uint64), ("engines", c_uint32))
+
+
+def devices() -> list[Unit] | None:
     """None if the loader cannot be found."""
     if (ze := _loader()) is None:
         return None
@@ -33,89 +123,83 @@ def devices() -> list[dict[str, Any]] | None:
     if status == _NO_DEVICE:
         return []
     if status:
-        raise RuntimeError(f"zeInit returned {status:#x}. Check the driver's install.")
+        raise RuntimeError(f"zeInit returned {status:#x}")
     return [
-        row | {"driver": number}
+        unit._replace(driver=number)
         for number, driver in enumerate(_handles(ze.zeDriverGet))
         for handle in _handles(ze.zeDeviceGet, driver)
-        if (row := _device(ze, handle))
+        if (unit := _unit(ze, handle))
     ]
 
 
-def loads() -> dict[str, dict[str, Any]]:
-    """Memory, activity and processes by PCI address. `zesInit` must not follow `zeInit`."""
+def loads() -> dict[str | None, CardLoad]:
+    """By PCI address. `zesInit` must not follow `zeInit`."""
     os.environ.pop("ZES_ENABLE_SYSMAN", None)
     ze = _loader()
     if ze is None or not hasattr(ze, "zesInit") or ze.zesInit(0):
         return {}
-    handles = [d for driver in _handles(ze.zesDriverGet) for d in _handles(ze.zesDeviceGet, driver)]
-    before = [_activity(ze, handle) for handle in handles]
+    cards = [d for driver in _handles(ze.zesDriverGet) for d in _handles(ze.zesDeviceGet, driver)]
+    before = [_activity(ze, card) for card in cards]
     if any(before):
         time.sleep(_SAMPLE_SECONDS)
     return {
-        str(_address(_ask(ze.zesDevicePciGetProperties, handle, _SYSMAN_PCI))): {
-            "memory": _memory(ze, handle),
-            "utilization": _utilization(earlier, _activity(ze, handle)),
-            "processes": _processes(ze, handle),
-        }
-        for handle, earlier in zip(handles, before, strict=True)
+        str(_ask(ze.zesDevicePciGetProperties, card, _SysmanPci)): CardLoad(
+            _memory(ze, card), _utilization(earlier, _activity(ze, card)), _processes(ze, card)
+        )
+        for card, earlier in zip(cards, before, strict=True)
     }
 
 
 def _loader() -> ctypes.CDLL | None:
-    name = "ze_loader.dll" if sys.platform == "win32" else "libze_loader.so.1"
-    try:
-        return ctypes.CDLL(name)
-    except OSError:
+    with suppress(OSError):
+        return ctypes.CDLL("ze_loader.dll" if sys.platform == "win32" else "libze_loader.so.1")
+    return None
+
+
+def _unit(ze: ctypes.CDLL, handle: c_void_p) -> Unit | None:
+    ip = _IpVersion(_IpVersion.TYPE)  # A driver that does not know it leaves it.
+    found = _ask(ze.zeDeviceGetProperties, handle, _DeviceProperties, ctypes.addressof(ip))
+    if found is None:  # It keeps its place, since it may still take a number from the others.
+        return Unit(is_lost=True)
+    if found.type != _GPU:
         return None
+    ask_for_pci = getattr(ze, "zeDevicePciGetPropertiesExt", None)
+    pci = ask_for_pci and _ask(ask_for_pci, handle, _Pci)
+    banks = _array(ze.zeDeviceGetMemoryProperties, handle, _MemoryBank) or ()
+    tiles = (_unit(ze, tile) for tile in _handles(ze.zeDeviceGetSubDevices, handle))
+    return Unit(
+        name=found.name.decode(errors="replace"),
+        uuid=bytes(found.uuid),
+        pci=str(pci) if pci else None,
+        total_memory=sum(bank.size for bank in banks) or None,
+        integrated=bool(found.flags & _INTEGRATED),
+        vendor=found.vendor,
+        ip_version=(ip.version >> 22, ip.version >> 14 & 0xFF),
+        tiles=list(filter(None, tiles)),
+    )
 
 
-def _device(ze: ctypes.CDLL, handle: ctypes.c_void_p) -> dict[str, Any] | None:
-    ip_version = (ctypes.c_uint32 * 6)(_IP_VERSION)  # A driver that does not know it leaves it.
-    words = _ask(ze.zeDeviceGetProperties, handle, _DEVICE_PROPERTIES, ctypes.addressof(ip_version))
-    if words is None:  # It keeps its place, since it may still take a number from the others.
-        return {"lost": True, "tiles": []}
-    if words[4] != _GPU:
-        return None
-    octets = bytes(words)
-    pci = getattr(ze, "zeDevicePciGetPropertiesExt", None)
-    return {
-        "name": octets[112:368].partition(b"\0")[0].decode(errors="replace"),
-        "uuid": octets[96:112],
-        "pci": _address(_ask(pci, handle, _PCI_PROPERTIES)) if pci else None,
-        "total_memory": _total_memory(ze, handle),
-        "integrated": bool(words[7] & _INTEGRATED),
-        "vendor": words[5],
-        "ip_version": (ip_version[4] >> 22, ip_version[4] >> 14 & 0xFF),
-        "tiles": [_device(ze, tile) for tile in _handles(ze.zeDeviceGetSubDevices, handle)],
-    }
-
-
-def _total_memory(ze: ctypes.CDLL, handle: ctypes.c_void_p) -> int | None:
-    banks = _array(ze.zeDeviceGetMemoryProperties, handle, _MEMORY_PROPERTIES, 296)
-    return sum(_long(bank, 8) for bank in banks or ()) or None
-
-
-def _memory(ze: ctypes.CDLL, card: ctypes.c_void_p) -> list[tuple[int | None, int, int]]:
-    """(tile, free, size) of each module, where the tile is None for the card's own."""
+def _memory(ze: ctypes.CDLL, card: c_void_p) -> list[Module]:
     modules = []
     for module in _handles(ze.zesDeviceEnumMemoryModules, card):
-        place = _ask(ze.zesMemoryGetProperties, module, _SYSMAN_MEMORY)
-        state = _ask(ze.zesMemoryGetState, module, _SYSMAN_MEMORY_STATE)
+        place = _ask(ze.zesMemoryGetProperties, module, _MemoryModule)
+        state = _ask(ze.zesMemoryGetState, module, _MemoryState)
         if place and state:
-            modules.append((_tile(place), _long(state, 6), _long(state, 8)))
+            modules.append(Module(_tile(place), state.free, state.size))
     return modules
 
 
-def _activity(ze: ctypes.CDLL, card: ctypes.c_void_p) -> dict[Any, tuple[int, int]]:
+def _activity(ze: ctypes.CDLL, card: c_void_p) -> dict[Any, tuple[int, int]]:
     """(active time, clock) of each summary engine, by (tile, kind)."""
     counters = {}
-    for engine in _handles(ze.zesDeviceEnumEngineGroups, card):
-        words = _ask(ze.zesEngineGetProperties, engine, _SYSMAN_ENGINE)
-        times = (ctypes.c_uint64 * 2)()
-        is_summary = words and words[4] in (_ALL_ENGINES, _ALL_COMPUTE_ENGINES)
-        if words and is_summary and not ze.zesEngineGetActivity(engine, times):
-            counters[_tile(words), words[4]] = times[0], times[1]
+    for handle in _handles(ze.zesDeviceEnumEngineGroups, card):
+        engine, times = _ask(ze.zesEngineGetProperties, handle, _Engine), (c_uint64 * 2)()
+        if (
+            engine
+            and engine.type in _SUMMARY_ENGINES
+            and not ze.zesEngineGetActivity(handle, times)
+        ):
+            counters[_tile(engine), engine.type] = times[0], times[1]
     return counters
 
 
@@ -129,48 +213,37 @@ def _utilization(
     ]
 
 
-def _processes(ze: ctypes.CDLL, card: ctypes.c_void_p) -> dict[int, int] | None:
+def _processes(ze: ctypes.CDLL, card: c_void_p) -> dict[int, int] | None:
     """The bytes that each computing process holds. A desktop's programs only draw."""
-    states = _array(ze.zesDeviceProcessesGetState, card, _SYSMAN_PROCESS, _PROCESS_BYTES)
-    if states is None:
+    if (states := _array(ze.zesDeviceProcessesGetState, card, _ProcessState)) is None:
         return None
-    return {s[4]: _long(s, 6) for s in states if s[10] & _COMPUTE_ENGINE and s[4] != os.getpid()}
+    return {s.pid: s.size for s in states if s.engines & _COMPUTE_ENGINE and s.pid != os.getpid()}
 
 
-def _tile(words: Any) -> int | None:
-    return words[6] if words[5] & 0xFF else None
+def _tile(place: _Engine) -> int | None:
+    return int(place.tile) if place.is_on_a_tile else None
 
 
-def _address(words: Any) -> str | None:
-    return "{:04x}:{:02x}:{:02x}.{:x}".format(*words[4:8]) if words else None
-
-
-def _long(words: Any, at: int) -> int:
-    return int(words[at] | words[at + 1] << 32)
-
-
-def _ask(function: Any, handle: ctypes.c_void_p, structure_type: int, extension: int = 0) -> Any:
+def _ask(function: Any, handle: c_void_p, kind: type[S], extension: int = 0) -> S | None:
     """`extension` is the address of a further structure to fill."""
-    words = (ctypes.c_uint32 * 256)(structure_type, 0, extension & 0xFFFFFFFF, extension >> 32)
-    return None if function(handle, words) else words
+    structure = kind(kind.TYPE, extension)
+    return None if function(handle, byref(structure)) else structure
 
 
-def _array(function: Any, handle: ctypes.c_void_p, structure_type: int, size: int) -> Any:
-    count = ctypes.c_uint32()
-    if function(handle, ctypes.byref(count), None):
+def _array(function: Any, handle: c_void_p, kind: type[S]) -> list[S] | None:
+    count = c_uint32()
+    if function(handle, byref(count), None):
         return None
-    structures = (ctypes.c_uint32 * (size // 4) * count.value)()
-    for words in structures:
-        words[0] = structure_type
-    failed = count.value and function(handle, ctypes.byref(count), structures)
-    return None if failed else structures[: count.value]
+    structures = (kind * count.value)(*(kind(kind.TYPE) for _ in range(count.value)))
+    has_failed = count.value and function(handle, byref(count), structures)
+    return None if has_failed else structures[: count.value]
 
 
-def _handles(function: Any, *parent: ctypes.c_void_p) -> list[ctypes.c_void_p]:
-    count = ctypes.c_uint32()
-    if function(*parent, ctypes.byref(count), None) or not count.value:
+def _handles(function: Any, *parent: c_void_p) -> list[c_void_p]:
+    count = c_uint32()
+    if function(*parent, byref(count), None) or not count.value:
         return []
-    handles = (ctypes.c_void_p * count.value)()
-    if function(*parent, ctypes.byref(count), handles):
+    handles = (c_void_p * count.value)()
+    if function(*parent, byref(count), handles):
         return []
-    return [ctypes.c_void_p(handle) for handle in handles[: count.value]]
+    return [c_void_p(handle) for handle in handles[: count.value]]

@@ -1,17 +1,13 @@
 """ONEAPI_DEVICE_SELECTOR and SYCL_DEVICE_ALLOWLIST, read as the SYCL runtime reads them."""
 
-from __future__ import annotations
+import re
+from collections.abc import Sequence
 
-from devsel._errors import NoDeviceError
+from devsel._errors import Finding, NoDeviceError
+from devsel._os.environ import Environment
 from devsel._text import C_SPACE, is_number, quoted
 from devsel.backends._intel import ALLOWLIST, SELECTOR
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any
-
-    from devsel._host import Environment
+from devsel.backends._intel.probe_level_zero import Unit
 
 _BACKENDS = ("host", "opencl", "level_zero", "cuda", "hip", "native_cpu", "offload", "*")
 _TYPES = ("cpu", "gpu", "host")
@@ -48,8 +44,8 @@ class _Target:
 
 
 def visible(
-    backend: str, rows: Sequence[dict[str, Any]], env: Environment
-) -> list[tuple[int, int | None, dict[str, Any]]]:
+    backend: str, rows: Sequence[Unit], env: Environment
+) -> list[tuple[int, int | None, Unit]]:
     """(number, tile, row) for each device that SYCL shows of the `rows` that `backend` has."""
     rows = _allowed(backend, rows, env)
     try:
@@ -60,7 +56,7 @@ def visible(
         return []
     found = []
     for number, row in enumerate(rows):
-        covering = [t for t in targets if t.covers(backend, number, row.get("type", "gpu"))]
+        covering = [t for t in targets if t.covers(backend, number, row.type)]
         discarded = {tile for t in covering if t.discards for tile in _tiles(t, row)}
         accepted = [tile for t in covering if not t.discards for tile in _tiles(t, row)]
         # A card that is named twice shows once, but a tile shows twice.
@@ -112,19 +108,19 @@ def other_terms(backend: str, env: Environment) -> tuple[list[str], list[str]]:
     return [t for t in kept if not t.startswith("!")], [t for t in kept if t.startswith("!")]
 
 
-def in_safe_order(entries: list[str], rows: Sequence[dict[str, Any]]) -> list[str]:
+def in_safe_order(entries: list[str], rows: Sequence[Unit]) -> list[str]:
     """Write all the tiles of a card as `N.*`, so that they keep their order.
 
     Beside a term with !, SYCL sorts the entries, and swaps some if there are over sixteen.
     """
     text = f",{','.join(entries)},"
     for number, row in enumerate(rows):
-        if tiles := [f"{number}.{tile}" for tile in range(len(row["tiles"]))]:
+        if tiles := [f"{number}.{tile}" for tile in range(len(row.tiles))]:
             text = text.replace(f",{','.join(tiles)},", f",{number}.*,")
     return text.strip(",").split(",")
 
 
-def misreadings(rows: Sequence[dict[str, Any]], env: Environment) -> list[tuple[str, str]]:
+def misreadings(rows: Sequence[Unit], env: Environment) -> list[Finding]:
     """A finding if the selector does not mean what it seems to, for Level Zero's `rows`."""
     if SELECTOR not in env:
         return []
@@ -171,29 +167,26 @@ def _integer(text: str) -> int:
     return int(digits[-10:]) * (-1 if text[0] == "-" else 1)
 
 
-def _tiles(target: _Target, row: dict[str, Any]) -> list[int | None]:
+def _tiles(target: _Target, row: Unit) -> list[int | None]:
     """What a target takes of a card that it covers, where None is the whole card."""
     if not target.parts:
         return [None]
     if len(target.parts) > 1:
         return []
-    return [tile for tile in range(len(row["tiles"])) if target.parts[0] in (None, tile)]
+    return [tile for tile in range(len(row.tiles)) if target.parts[0] in (None, tile)]
 
 
-def _allowed(
-    backend: str, rows: Sequence[dict[str, Any]], env: Environment
-) -> Sequence[dict[str, Any]]:
+def _allowed(backend: str, rows: Sequence[Unit], env: Environment) -> Sequence[Unit]:
     """The allowlist comes first, and numbers are counted after it."""
     if not env.get(ALLOWLIST):
         return rows
-    import re
 
-    def fits(key: str, wanted: str, row: dict[str, Any]) -> bool:
+    def fits(key: str, wanted: str, row: Unit) -> bool:
         actual = {
             "BackendName": backend,
-            "DeviceType": row.get("type", "gpu"),
-            "DeviceVendorId": f"{row['vendor']:#x}" if "vendor" in row else None,
-            "DeviceName": row.get("name"),
+            "DeviceType": row.type,
+            "DeviceVendorId": None if row.vendor is None else f"{row.vendor:#x}",
+            "DeviceName": row.name,
         }.get(key)
         if actual is None:
             raise NoDeviceError(

@@ -1,84 +1,73 @@
-"""How busy NVIDIA devices are."""
-
-from __future__ import annotations
+"""How busy NVIDIA devices are, and how they are linked."""
 
 import os
-from _struct import Struct  # As from `struct`, with one module less to load.
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
 
-from devsel._device import Load, Process
-from devsel._host import processes
-from devsel.backends import _c
-from devsel.backends._nvidia import has_mps, nvml, session
+from devsel._device import Device, Load, Process
+from devsel._errors import NoDeviceError
+from devsel._os import processes
+from devsel._os.environ import Environment
+from devsel.backends._nvidia import has_mps, nvml
+from devsel.backends._nvidia.cards import address_in, from_nvml
+from devsel.backends._nvidia.nvml import optional, pynvml
+from devsel.backends._visit import Visit
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import TypeAlias, TypeVar
+Running: TypeAlias = dict[int, int | None]  # The bytes that each process holds, if known.
 
-    from devsel._device import Device
-    from devsel._host import Environment
-
-    T = TypeVar("T")
-    Running: TypeAlias = dict[int, int | None]  # The bytes that each process holds, if known.
-
-_MEMORY = Struct("QQQ")  # nvmlMemory_t: total, free, used
-_MEMORY_2 = Struct("IQQQQ")  # nvmlMemory_v2_t: version, total, reserved, free, used
-_PROCESS = Struct("IQ8x")  # nvmlProcessInfo_v2_t: pid, memory, and its MIG instance
-_UNKNOWN_SIZE = 2**64 - 1
-_PROHIBITED, _EXCLUSIVE = 2, 3  # compute modes
-
+_MOST_LINKS = 36
 _MPS_SERVER = "nvidia-cuda-mps-server"
 _LARGEST_MPS_SERVER = 64 << 20  # It holds some 30 MiB, and a job's context alone takes more.
 _LARGEST_DESKTOP_PROGRAM = 1 << 30  # Remote desktops have been seen with 600 MiB.
 
 
-def loads(devices: Sequence[Device], env: Environment) -> list[Load]:
-    def measure() -> list[Load]:
-        found = _handles(devices)
-        return [_load(device, found.get(device.uuid), env) for device in devices]
-
+def loads(devices: Sequence[Device], env: Environment) -> Iterator[Load]:
+    """It measures no further than to the next device that has no job. Use it inside one visit."""
     try:
-        return session.ask(measure, env)
-    except (nvml.MissingError, nvml.StubError):
-        return [Load() for _ in devices]
-    except nvml.CallError:  # The driver has failed since it listed them.
-        return [Load(prohibited=True) for _ in devices]
+        handles = _handles(env)
+    except NoDeviceError:  # The driver has failed since it listed them.
+        handles = {}
+    remaining = list(devices)
+
+    def measure_some() -> list[Load]:
+        found: list[Load] = []
+        while remaining and (not found or found[-1].processes):
+            device = remaining.pop(0)
+            found.append(_load(device, handles and handles.get(device), env))
+        return found
+
+    while remaining and handles:
+        yield from nvml.ask(measure_some, env)
+    yield from (Load(prohibited=handles is not None) for _ in remaining)
 
 
-def _handles(devices: Sequence[Device]) -> dict[str | None, object]:
-    """The handles by UUID. NVML's own lookup fails on a Jetson, and if any other card is lost."""
-    cards_in_parts = {device.placement.card for device in devices if device.placement.part}
-    found: dict[str | None, object] = {}
+def link_names(devices: Sequence[Device], env: Environment) -> list[set[str]]:
+    with Visit():
+        if not (handles := _handles(env)):
+            return [set() for _ in devices]
+        return nvml.ask(lambda: [_links(device, handles.get(device)) for device in devices], env)
 
-    def add(function: str, *arguments: object) -> str | None:
-        try:
-            handle = nvml.handle(function, *arguments)
-            uuid = nvml.text("nvmlDeviceGetUUID", handle)
-        except nvml.CallError:  # The card is lost, or the slot is empty.
-            return None
-        found[uuid] = handle
-        return uuid
 
-    for index in range(nvml.number("nvmlDeviceGetCount_v2")):
-        if (uuid := add("nvmlDeviceGetHandleByIndex_v2", index)) in cards_in_parts:
-            slots = _if_given(nvml.number, "nvmlDeviceGetMaxMigDeviceCount", found[uuid])
-            for slot in range(slots or 0):
-                add("nvmlDeviceGetMigDeviceHandleByIndex", found[uuid], slot)
-    return found
+def _handles(env: Environment) -> dict[Device, object] | None:
+    """NVML's own lookup by UUID fails on a Jetson, and if any other card is lost."""
+    if (cards := from_nvml(env)) is None:
+        return None
+    return {device: handle for card in cards for device, handle in card.handles.items()}
 
 
 def _load(device: Device, handle: object, env: Environment) -> Load:
-    try:
-        return Load(prohibited=True) if handle is None else _measure(device, handle, env)
-    except nvml.CallError:  # It has failed since it was listed.
-        return Load(prohibited=True)
+    if handle is not None:
+        with suppress(pynvml.NVMLError):
+            return _measure(device, handle, env)
+    return Load(prohibited=True)  # It has failed since it was listed.
 
 
 def _measure(device: Device, handle: object, env: Environment) -> Load:
-    memory = _if_given(_memory_without_the_drivers, handle) or _if_given(_memory, handle)
-    free, used = memory or (None, None)
-    mode = _if_given(nvml.number, "nvmlDeviceGetComputeMode", handle)
-    is_exclusive = mode == _EXCLUSIVE
+    memory, rates = _memory(handle), optional("nvmlDeviceGetUtilizationRates", handle)
+    free, used = (memory.free, memory.used) if memory else (None, None)
+    mode = optional("nvmlDeviceGetComputeMode", handle)
+    is_exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
     running = _running(handle, "Compute")
     if running:
         clients = _running(handle, "MPSCompute") or {}
@@ -88,16 +77,16 @@ def _measure(device: Device, handle: object, env: Environment) -> Load:
         is_exclusive = is_exclusive and not (servers or clients)
     if memory and running is not None and _keeps_pages(device, handle):
         used = sum(held or 0 for held in running.values())
-        free = max(sum(memory) - used, 0)
+        free = max(memory.free + memory.used - used, 0)
     if running and not is_exclusive:  # There, even a desktop's program keeps a job out.
         running = _without(_desktop_programs(handle, running), running)
     return Load(
         free_memory=free,
         used_memory=used,
-        utilization=_if_given(_utilization, handle),
+        utilization=rates and rates.gpu,
         processes=None if running is None else [Process(p, memory=m) for p, m in running.items()],
         exclusive=is_exclusive,
-        prohibited=mode == _PROHIBITED,
+        prohibited=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED,
     )
 
 
@@ -106,7 +95,7 @@ def _keeps_pages(device: Device, handle: object) -> bool:
 
     In a container the list of processes may lack other jobs, so only the pages tell of those.
     """
-    node = _if_given(nvml.number, "nvmlDeviceGetNumaNodeId", handle)
+    node = optional("nvmlDeviceGetNumaNodeId", handle)
     is_node = node is not None or "GH200" in (device.name or "")  # Its first drivers name no node.
     return is_node and processes.is_in_first_namespace()
 
@@ -115,8 +104,9 @@ def _mps_servers(computing: Running, is_mps_in_use: bool) -> set[int]:
     """NVML cannot name a process outside this container, so there a server is known by its size."""
 
     def is_server(pid: int, held: int | None) -> bool:
-        if command := _if_given(_command, pid):
-            return os.path.basename(command.partition(" ")[0]) == _MPS_SERVER
+        with suppress(UnicodeDecodeError):  # nvidia-ml-py takes every name for UTF-8.
+            if command := optional("nvmlSystemGetProcessName", pid):
+                return os.path.basename(os.fsdecode(command).partition(" ")[0]) == _MPS_SERVER
         return is_mps_in_use and held is not None and held < _LARGEST_MPS_SERVER
 
     return {pid for pid, held in computing.items() if is_server(pid, held)}
@@ -132,62 +122,33 @@ def _without(pids: set[int], running: Running) -> Running:
     return {pid: held for pid, held in running.items() if pid not in pids}
 
 
-# Reading NVML's structures
-
-
-def _if_given(read: Callable[..., T], *arguments: object) -> T | None:
-    """The figure, or None if the driver gives none, as under MIG, WSL or unified memory."""
-    try:
-        return read(*arguments)
-    except nvml.CallError as error:
-        if error.code in (nvml.GPU_IS_LOST, nvml.RESET_REQUIRED):
-            raise
-        return None
-
-
-def _memory(handle: object) -> tuple[int, int]:
-    """The bytes that are free, and those in use."""
-    nvml.call("nvmlDeviceGetMemoryInfo", handle, words := nvml.Words())
-    _total, free, used = _MEMORY.unpack_from(words)
-    return free, used
-
-
-def _memory_without_the_drivers(handle: object) -> tuple[int, int]:
-    """`_memory` counts as in use what the driver keeps, which is an eighth of a small card."""
-    version = 2 << 24 | _MEMORY_2.size
-    nvml.call("nvmlDeviceGetMemoryInfo_v2", handle, words := nvml.Words(version))
-    _version, _total, _reserved, free, used = _MEMORY_2.unpack_from(words)
-    return free, used
-
-
-def _utilization(handle: object) -> int:
-    nvml.call("nvmlDeviceGetUtilizationRates", handle, words := nvml.Words())
-    return int(words[0])
-
-
-def _command(pid: int) -> str:
-    command = (_c.Char * 1024)()
-    nvml.call("nvmlSystemGetProcessName", pid, command, len(command))
-    return os.fsdecode(command.value)
+def _memory(handle: object) -> Any:
+    """Only the newer structure leaves out what the driver keeps: an eighth of a small card."""
+    version = getattr(pynvml, "nvmlMemory_v2", None)
+    newer = version and optional("nvmlDeviceGetMemoryInfo", handle, version)
+    return newer or optional("nvmlDeviceGetMemoryInfo", handle)
 
 
 def _running(handle: object, kind: str) -> Running | None:
     """One of NVML's lists of processes. Older drivers lack the newer function."""
     for version in (3, 2):
-        function = f"nvmlDeviceGet{kind}RunningProcesses_v{version}"
-        if (running := _if_given(_list_of_processes, function, handle)) is not None:
-            return running
+        found = optional(f"nvmlDeviceGet{kind}RunningProcesses_v{version}", handle)
+        if found is not None:
+            return {process.pid: process.usedGpuMemory for process in found}
     return None
 
 
-def _list_of_processes(function: str, handle: object, room: int = 64) -> Running:
-    # Drivers 535.43 to 535.86 write larger entries, which must not run past the buffer's end.
-    count, entries = _c.Unsigned(room), (_c.Char * (2 * room * _PROCESS.size))()
-    try:
-        nvml.call(function, handle, _c.byref(count), entries)
-    except nvml.CallError as error:
-        if error.code != nvml.INSUFFICIENT_SIZE or count.value <= room:
-            raise
-        return _list_of_processes(function, handle, 2 * count.value)  # More may come meanwhile.
-    listed = _PROCESS.iter_unpack(entries.raw[: count.value * _PROCESS.size])
-    return {pid: None if held == _UNKNOWN_SIZE else held for pid, held in listed}
+def _links(device: Device, handle: object) -> set[str]:
+    """Links only break ties, so no failure is an error. A MIG instance has none."""
+    names = set()
+    for link in range(0 if handle is None or device.placement.part else _MOST_LINKS):
+        with suppress(pynvml.NVMLError):
+            if not pynvml.nvmlDeviceGetNvLinkState(handle, link):
+                continue
+            kind = optional("nvmlDeviceGetNvLinkRemoteDeviceType", handle, link)
+            if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+                names.add("NVSwitch")
+            else:
+                far = address_in(pynvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link))
+                names.add("-".join(sorted([str(device.pci), far])))
+    return names

@@ -1,12 +1,14 @@
-"""Which of NVML's devices CUDA shows under an environment, and which entry selects each."""
+"""Which of NVML's devices CUDA shows under an environment, and where that may surprise."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-from devsel._device import Device, Placement, relisted, shown
-from devsel._errors import NoDeviceError
-from devsel._host import with_changes
-from devsel._text import is_number
+from devsel._device import Device, Presence, replace, shown
+from devsel._errors import Finding, NoDeviceError
+from devsel._os.environ import Environment, with_changes
+from devsel._text import counted, is_number, listed, quoted
+from devsel.backends._base import Backend
 from devsel.backends._nvidia import (
+    CONTAINER_MASK,
     MASK,
     ORDER,
     SEVERAL_INSTANCES,
@@ -15,14 +17,10 @@ from devsel.backends._nvidia import (
     uuid_in_a_mask,
     uuid_in_libcuda,
 )
-from devsel.backends._nvidia.cards import Card, driver_release, from_nvml
+from devsel.backends._nvidia.cards import Card, driver_release, from_nvml, lost
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
-    from devsel._device import State
-    from devsel._host import Environment
+    from devsel.backends._nvidia.probe_cuda import CudaDevice
 
 
 def devices(env: Environment) -> list[Device]:
@@ -45,24 +43,25 @@ def in_default_order(env: Environment) -> list[Device]:
     return identify(ask_libcuda(env), machine)
 
 
-def ask_libcuda(env: Environment) -> list[dict[str, Any]]:
-    from devsel.backends import _ask
+def ask_libcuda(env: Environment) -> "list[CudaDevice]":
+    from devsel.backends._nvidia import probe_cuda
+    from devsel.backends._probe import ask_child
 
-    return list(_ask.in_child("_nvidia.probe_cuda.devices", "NVIDIA's driver (libcuda)", env))
+    return ask_child(probe_cuda.devices, "NVIDIA's driver (libcuda)", env)
 
 
-def identify(rows: list[dict[str, Any]], machine: list[Card]) -> list[Device]:
+def identify(rows: "list[CudaDevice]", machine: list[Card]) -> list[Device]:
     """NVML's device for each that libcuda has described."""
     known = _by_libcuda_uuid(machine)
-    return [known.get(row["uuid"]) or _from_libcuda(n, row) for n, row in enumerate(rows)]
+    return [known.get(row.uuid) or _from_libcuda(n, row) for n, row in enumerate(rows)]
 
 
 def _by_libcuda_uuid(machine: list[Card]) -> dict[str, Device]:
     return {uuid_in_libcuda(device): device for card in machine for device in card.devices}
 
 
-def _from_libcuda(index: int, row: dict[str, Any]) -> Device:
-    return Device("cuda", index, **{**row, "uuid": f"GPU-{row['uuid']}"})
+def _from_libcuda(index: int, row: "CudaDevice") -> Device:
+    return Device("cuda", index, **row._replace(uuid=f"GPU-{row.uuid}")._asdict())
 
 
 def _is_plain(card: Card) -> bool:
@@ -91,9 +90,7 @@ def _without_mask(machine: list[Card], env: Environment) -> list[Device]:
     found, groups_seen = [], set()
     for card in machine:
         if card.instances == []:
-            fault = "in MIG mode, with no instance"
-            placement = Placement(card.device.placement.card, state="lost", fault=fault)
-            found.append(relisted(card.device, card.device.index, None, placement))
+            found.append(lost(card.device, "in MIG mode, with no instance"))
         for device in card.devices:
             if device.placement.state == "lost":
                 found.append(device)
@@ -105,8 +102,9 @@ def _without_mask(machine: list[Card], env: Environment) -> list[Device]:
                 is_spare = bool(group) and group in groups_seen
             groups_seen.add(group)
             entry = str(device.index) if by_number else uuid_in_a_mask(device)
-            state: State = "spare" if is_spare else "shown"
-            found.append(_numbered(device, device.index, device.subindex, entry, state, group))
+            state: Presence = "spare" if is_spare else "shown"
+            placement = replace(device.placement, state=state, entry=entry, group=group)
+            found.append(replace(device, placement=placement))
     return found
 
 
@@ -115,7 +113,7 @@ def _inside_mask(machine: list[Card], env: Environment) -> list[Device]:
     visible = _read_plain_mask(entries, machine, env) if machine else []
     if visible is None:
         # Every other spelling is left to the driver, whose quirks are partly unknown.
-        known, uuids = _by_libcuda_uuid(machine), [row["uuid"] for row in ask_libcuda(env)]
+        known, uuids = _by_libcuda_uuid(machine), [row.uuid for row in ask_libcuda(env)]
         if unknown := [uuid for uuid in uuids if uuid not in known]:
             raise NoDeviceError(f"CUDA shows {unknown[0]}, but NVML does not. Check nvidia-smi -L.")
         visible = [known[uuid] for uuid in uuids]
@@ -168,16 +166,54 @@ def _read_plain_mask(
     return None
 
 
-def _numbered(
-    device: Device,
-    index: int,
-    subindex: int | None,
-    entry: str,
-    state: State = "shown",
-    group: str = "",
-) -> Device:
-    old = device.placement
-    if old.state == "lost":
-        return relisted(device, index, subindex, old)
-    new = Placement(old.card, old.part, state=state, label=old.label, entry=entry, group=group)
-    return relisted(device, index, subindex, new)
+def _numbered(device: Device, index: int, subindex: int | None, entry: str) -> Device:
+    placement = replace(device.placement, entry=entry, group="")
+    return replace(device, index=index, subindex=subindex, placement=placement)
+
+
+def misreadings(cuda: Backend, env: Environment) -> list[Finding]:
+    inside, everything = cuda.devices(env), cuda.devices(with_changes(env, {MASK: None}))
+    if MASK in env and everything and has_unknown_order(env):
+        return [_unknown_order(env)]
+    from devsel.backends import _masks
+
+    findings = _masks.misreading(MASK, env, len(inside), len(everything))
+    if env.get(MASK, "").startswith("MIG-") and inside and not inside[0].placement.part:
+        finding = f"{MASK}={quoted(env[MASK])} names no MIG instance here, so CUDA ignores it"
+        findings.append((finding, "Take the instance's UUID from `nvidia-smi -L`."))
+    granted = _masks.named_in(env.get(CONTAINER_MASK, ""))
+    if 0 < len(granted) < len(cards := {device.placement.card for device in inside}):
+        findings.append(
+            (
+                f"{CONTAINER_MASK}={quoted(env[CONTAINER_MASK])} grants this container "
+                f"{counted(len(granted), 'card')}, but it sees {len(cards)}",
+                f"Start it without --privileged, or set {MASK} to those cards too.",
+            )
+        )
+    return findings
+
+
+def cautions(cuda: Backend, env: Environment) -> list[Finding]:
+    inside = cuda.devices(env)
+    if inside and has_unknown_order(env):  # There is no mask, so a selection replaces the order.
+        return [_unknown_order(env)]
+    if MASK not in env or inside == cuda.devices(with_changes(env, {ORDER: "PCI_BUS_ID"})):
+        return []
+    everything = cuda.devices(with_changes(env, {MASK: None}))
+    numbers = listed(device.index for d in inside for device in everything if device == d)
+    finding = f"{MASK}={quoted(env[MASK])} counts from the fastest card, and "
+    finding += f"means nvidia-smi's {numbers}"
+    return [(finding, f"Set {ORDER}=PCI_BUS_ID, or unset the mask and use DEVSEL.")]
+
+
+def prove_selection(cuda: Backend, device: Device, env: Environment) -> tuple[bool | None, str]:
+    rows = ask_libcuda(with_changes(env, cuda.select([device], env, "runtime")))
+    seen = [row.uuid for row in rows]
+    return seen == [uuid_in_libcuda(device)], f"libcuda shows {listed(seen) or 'nothing'}"
+
+
+def _unknown_order(env: Environment) -> Finding:
+    return (
+        f"{ORDER}={quoted(env[ORDER])} is no order that CUDA knows, so it may show no card",
+        "Write PCI_BUS_ID or FASTEST_FIRST, in upper case, or unset it.",
+    )

@@ -1,100 +1,152 @@
-"""A thin binding of NVML, the library behind nvidia-smi. NVML ignores CUDA's variables.
+"""NVML, the library behind nvidia-smi, through nvidia-ml-py. It ignores CUDA's variables.
 
-Selecting runs as Python starts, and importing NVIDIA's own binding would take longer than all the
-rest of a pick. A test holds what is read through this one to that binding's answers.
+This module owns NVML's start and its end. It asks on a thread that is given up on if it hangs.
 """
 
-from __future__ import annotations
-
+import ctypes
 import os
-import sys
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
-from devsel import _host
-from devsel.backends import _c
+from _devsel_hook.interrupts import Waiting
+from devsel._config.settings import no_answer, probe_timeout
+from devsel._errors import NoDeviceError, with_fix
+from devsel._os import files
+from devsel._os.environ import Environment, no_commits
+from devsel.backends import _visit
+from devsel.backends._nvidia import NVML
+from devsel.backends._visit import DRIVER_THREAD, Visit
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+try:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The package `pynvml` announces its end at every import.
+        import pynvml as pynvml
+        from pynvml import nvmlDeviceGetMigMode  # noqa: F401 (The ancient nvidia-ml-py3 lacks it.)
+except Exception as error:
+    raise with_fix(
+        NoDeviceError,
+        f"nvidia-ml-py, which lists NVIDIA's cards, failed to import: {error!r}",
+        "Uninstall any nvidia-ml-py3, and run `pip install --force-reinstall nvidia-ml-py`.",
+    ) from error
 
-NOT_SUPPORTED, INSUFFICIENT_SIZE, DRIVER_NOT_LOADED = 3, 7, 9
-GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH = 15, 16, 18
-Words = _c.Unsigned * 32  # Room for any of NVML's structures that devsel reads.
+T = TypeVar("T")
 
-_Text = _c.Char * 96  # The most that NVML asks for a name, a UUID or a version.
-_NAME = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
 _LARGEST_STUB = 1 << 19  # bytes. The driver's own library has several times as many.
 _CRASHES_ON_A_SECOND_START = "595.58.03"  # NVIDIA's cuCascade reports this of that driver.
-
-_library: Any = None  # It is never unloaded, since others in this process may use it too.
-
-
-class CallError(Exception):
-    """A call has failed with the status `code`."""
-
-    def __init__(self, code: int) -> None:
-        super().__init__(_library.nvmlErrorString(code).decode(errors="replace"))
-        self.code = code
-
-
-class MissingError(Exception):
-    """There is no NVML, as on older Jetsons."""
 
 
 class StubError(Exception):
     """The library at this path is the CUDA toolkit's stub, which is only for linking."""
 
 
-def start() -> None:
-    """NVML counts its starts, so a start and a `stop` disturb no other library that uses it."""
-    global _library
-    _library = _library or _load()
-    call("nvmlInit_v2")
+def ask(question: Callable[[], T], env: Environment) -> T:
+    """The result of `question`, which runs once NVML has started. A failed start raises."""
+    with Visit():
+        return _visit.once("NVML", lambda: _Session(env)).ask(question)
 
 
-def stop() -> None:
+def optional(function: str, *arguments: object) -> Any:
+    """What a function of nvidia-ml-py gives, or None. Only a card that has failed raises.
+
+    Old bindings lack some functions, old drivers others, and many refuse under MIG or WSL.
+    """
     try:
-        if text("nvmlSystemGetDriverVersion") != _CRASHES_ON_A_SECOND_START:
-            call("nvmlShutdown")
-    except CallError:  # Another library has shut it down once too often.
-        pass
+        return getattr(pynvml, function)(*arguments) if hasattr(pynvml, function) else None
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+            raise
+        return None
 
 
-def status(function: str, *arguments: object) -> int:
-    """Make a call, and give its status. A function that an old driver lacks is not supported."""
-    found = getattr(_library, function, None)
-    return int(found(*arguments)) if found else NOT_SUPPORTED
+def driver_version() -> str:
+    return os.fsdecode(pynvml.nvmlSystemGetDriverVersion())  # Old bindings give bytes.
 
 
-def call(function: str, *arguments: object) -> None:
-    if code := status(function, *arguments):
-        raise CallError(code)
+class _Session:
+    """NVML counts its starts, so a start and an end disturb no other library that uses it."""
+
+    def __init__(self, env: Environment) -> None:
+        self._env = env
+        self._has_started = False
+        self._last: _Errand | None = None
+        _visit.on_leaving(self._close)
+
+    def ask(self, question: Callable[[], T]) -> T:
+        def answer() -> T:
+            if not self._has_started:
+                _refuse_the_stub()
+                pynvml.nvmlInit()
+                self._has_started = True
+            return question()
+
+        with no_commits():  # NVML may call getenv, which can crash if another thread calls setenv.
+            self._last = errand = _Errand(answer, after=self._last)
+            with Waiting():
+                is_in_time = errand.has_ended_within(probe_timeout(self._env))
+        if not is_in_time:
+            raise no_answer("NVIDIA's driver (NVML)", self._env)
+        if errand.error:
+            raise errand.error
+        return cast(T, errand.result)
+
+    def _close(self) -> None:
+        """If a question has been given up on, NVML stops whenever that ends, and nobody waits."""
+        is_stuck = self._last is not None and not self._last.has_ended_within(0)
+        with no_commits():
+            errand = _Errand(self._stop, after=self._last)
+            errand.has_ended_within(0 if is_stuck else probe_timeout(self._env))
+
+    def _stop(self) -> None:
+        if self._has_started and driver_version() != _CRASHES_ON_A_SECOND_START:
+            pynvml.nvmlShutdown()
 
 
-def number(function: str, *arguments: object) -> int:
-    result = _c.Unsigned()
-    call(function, *arguments, _c.byref(result))
-    return int(result.value)
+class _Errand(threading.Thread):
+    """Work that begins at once, or else when the errand that it comes `after` has ended.
+
+    One lasting thread would be slower: beside it, Linux takes 10 ms to open the ledger's files.
+    """
+
+    def __init__(self, work: Callable[[], object], *, after: "_Errand | None") -> None:
+        super().__init__(name=DRIVER_THREAD, daemon=True)
+        self.result: object = None
+        self.error: BaseException | None = None
+        self._work, self._after = work, after
+        self._running = threading.Lock()
+        self._running.acquire()
+        try:
+            self.start()
+        except RuntimeError:  # No thread can be started, as when Python is exiting.
+            self._after = None
+            self.run()
+
+    def run(self) -> None:
+        try:
+            if self._after:
+                self._after.has_ended_within(-1)
+            self.result = self._work()
+        except BaseException as error:
+            self.error = error
+        finally:
+            self._running.release()
+
+    def has_ended_within(self, seconds: float) -> bool:
+        """-1 sets no limit. An interrupted `join` would take a living thread for an ended one."""
+        if has_ended := self._running.acquire(timeout=seconds):
+            self._running.release()
+            if self.is_alive():
+                self.join()
+        return has_ended
 
 
-def handle(function: str, *arguments: object) -> Any:
-    result = _c.Pointer()
-    call(function, *arguments, _c.byref(result))
-    return result
-
-
-def text(function: str, *arguments: object) -> str:
-    result = _Text()
-    call(function, *arguments, result, len(result))
-    return os.fsdecode(result.value)
-
-
-def _load() -> _c.Library:
-    if (library := _c.load(_NAME)) is None:
-        raise MissingError
-    # Any call into the stub prints a banner on the program's stdout, so it is known by that text.
-    for path in (path for path in _host.mapped_files() if "/libnvidia-ml" in path):
+def _refuse_the_stub() -> None:
+    """Any call into the stub prints a banner on the program's stdout, so it is known by that."""
+    with suppress(OSError):  # nvidia-ml-py looks in more places, and reports a missing library.
+        ctypes.CDLL(NVML)
+    for path in (path for path in files.mapped_files() if "/libnvidia-ml" in path):
         is_small = os.path.exists(path) and os.path.getsize(path) < _LARGEST_STUB
-        if is_small and b"stub library" in _host.read_bytes(path):
+        if is_small and b"stub library" in files.read_bytes(path):
             raise StubError(path)
-    library.nvmlErrorString.restype = _c.Text
-    return library

@@ -10,8 +10,8 @@ import sys
 if sys.argv[1:2] == ["--devsel-probe"]:
     del sys.argv[1]
     os.environ.pop("DEVSEL", None)  # Importing devsel would apply it, and start another probe.
-    from devsel.backends._ask import PROBE_RUNNER
+    from devsel.backends._probe_child import main
 
-    exec(PROBE_RUNNER)
+    main()
 
 vars(sys)["_devsel_runs_probes"] = True

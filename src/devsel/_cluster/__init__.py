@@ -1,0 +1,1 @@
+"""What launchers and schedulers tell a process through its environment."""

@@ -1,0 +1,1 @@
+"""What the user has set: the options of a call, and the configuration file."""

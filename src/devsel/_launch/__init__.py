@@ -1,0 +1,1 @@
+"""Starting processes under a `Launch`, and looking after them: commands, pools and `on`."""

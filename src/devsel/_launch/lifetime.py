@@ -1,0 +1,44 @@
+"""How a child process ends."""
+
+import ctypes
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+_PR_SET_PDEATHSIG = 1
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05  # seconds
+_FIRST_WINDOWS_ERROR = 0xC0000000  # Windows spells such statuses in hexadecimal.
+
+
+def die_with_parent(parent: int) -> None:
+    """Have the kernel kill this process when the thread that started it ends. Linux only."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:  # It had ended already.
+            os._exit(1)
+
+
+def wait_until(is_so: Callable[[], object], seconds: float = math.inf) -> None:
+    """Look again and again, for at most `seconds`.
+
+    Python runs a signal's handler in the main thread, but does not wake it if another thread has
+    taken the signal, as one always does on Windows. So it must never sleep without a limit.
+    """
+    deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
+    while not is_so() and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(pause * 1.2, _LONGEST_PAUSE)
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "an unknown exit code"
+    if code >= _FIRST_WINDOWS_ERROR:
+        return f"exit code 0x{code:X}"
+    try:
+        return f"exit code {code} ({signal.Signals(-code).name})"
+    except ValueError:
+        return f"exit code {code}"

@@ -1,0 +1,98 @@
+"""Starting a process on Linux and macOS. `windows` has the same three names."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from devsel._launch.lifetime import die_with_parent
+from devsel._os import processes, topology
+from devsel._plan.handover import Launch
+
+assert sys.platform != "win32"
+
+from devsel._claims.posix import duplicate_far_up  # noqa: E402
+
+
+def become(command: list[str], launch: Launch) -> int:
+    """Execute the command in place of this process, whose signals and exit status it takes over."""
+    for descriptor in launch.fds:
+        os.set_inheritable(descriptor, True)
+    topology.bind(launch.cpus)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execvpe(command[0], command, launch.env)
+
+
+class Child(subprocess.Popen[bytes]):
+    """A process with no input, which making this object starts."""
+
+    def __init__(self, command: list[str], launch: Launch, **options: Any) -> None:
+        options |= {"env": launch.env, "pass_fds": launch.fds, "stdin": subprocess.DEVNULL}
+        with topology.children_bound_to(launch.cpus):
+            super().__init__(command, **options)
+
+    @property
+    def exit_code(self) -> int | None:
+        """None too if this program ignores SIGCHLD, since the kernel then keeps none."""
+        return None if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN else self.poll()
+
+    def let_go(self) -> None:
+        """What the process has started outlives this one in any case."""
+
+
+class Group(Child):
+    """A command and all that it starts, with pipes for their output.
+
+    It is a session of its own, so that a signal reaches each of its processes just once.
+    """
+
+    def __init__(self, command: list[str], launch: Launch) -> None:
+        """No thread may run yet, because of `preexec_fn`."""
+        self._has_ended = False
+        self._listeners: set[int] = set()
+        super().__init__(
+            command,
+            # Before `preexec_fn`, Python runs the handler that closes devsel's own descriptors.
+            launch._replace(fds=tuple(map(duplicate_far_up, launch.fds))),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            preexec_fn=partial(die_with_parent, os.getpid()),
+        )
+
+    def is_running(self) -> bool:
+        if self.returncode is not None and not self._has_ended:
+            self._has_ended = not any(processes.in_group(self.pid))
+        return not self._has_ended
+
+    def ask_to_end(self, number: int) -> None:
+        # A program may ignore the signal from now on, so that it can save its work in peace.
+        self._listeners |= {pid for pid in self._members() if _heeds(pid, [number])}
+        self.pass_on(number)
+
+    def may_answer(self, signals: Collection[int]) -> bool:
+        """Whether a process is left that has heard one of `signals`, or would hear it."""
+        return any(pid in self._listeners or _heeds(pid, signals) for pid in self._members())
+
+    def pass_on(self, number: int) -> None:
+        if not self._has_ended:  # After that, another process may get the group's number.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
+
+    def terminate(self) -> None:
+        self.pass_on(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self.pass_on(signal.SIGKILL)
+
+    def _members(self) -> Iterable[int]:
+        return processes.in_group(self.pid) if self.is_running() else ()
+
+
+def _heeds(pid: int, signals: Collection[int]) -> bool:
+    return not processes.ignored_signals(pid).issuperset(signals)

@@ -1,0 +1,132 @@
+"""One worker, as the pool or the call that gives it tasks sees it. `serve` is the other end."""
+
+import multiprocessing
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeAlias
+
+from cloudpickle import dumps
+
+from _devsel_hook.interrupts import Waiting
+from devsel._errors import WorkerError
+from devsel._launch.lifetime import describe_exit, wait_until
+from devsel._launch.serve import heritage, serve, shared_tracker
+from devsel._launch.start import Child, python_calling
+from devsel._plan.plan import Plan
+from devsel._resolver.acquire import Grant
+from devsel._text import listed
+
+Task: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+_EXIT_PATIENCE = 30  # seconds
+_POLL = 0.2  # seconds between looks at whether a busy worker lives
+
+
+class RemoteTraceback(Exception):
+    """The cause of an error from a worker, which shows where it was raised there."""
+
+
+class DiedError(Exception):
+    """The worker's process has ended."""
+
+
+class Worker:
+    """The worker for one plan. Its process is replaced if it dies. One thread drives it."""
+
+    def __init__(self, grant: Grant, plan: Plan, setup: bytes | None = None) -> None:
+        self.name = listed(plan.devices)
+        self._launch = grant.launch(plan)
+        self._note_start = partial(grant.note_start, plan)
+        self._setup = setup
+        self._process: Child | None = None
+        self._pipe: Any = None
+
+    def __enter__(self) -> "Worker":
+        self.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """Start a process and run the initializer in it, unless one is running."""
+        if self._process is not None and self._process.poll() is None:
+            return
+        self.stop()
+        self._pipe, far_end = multiprocessing.Pipe()
+        with far_end:
+            # It ends with this process, so it needs none of the claim's descriptors.
+            fds = far_end.fileno(), *shared_tracker()
+            command = python_calling(serve.__module__, serve.__name__, *map(str, fds))
+            self._process = Child(command, self._launch._replace(fds=fds))
+        self._note_start(self._process.pid)
+        with suppress(OSError):  # If it has died, the next exchange says so.
+            self._pipe.send(heritage())
+        try:
+            if self._setup:
+                self._exchange(self._setup)
+        except DiedError as died:
+            raise WorkerError(
+                f"the worker on {self.name} died as it started, with {died}"
+            ) from None
+        except BaseException as error:
+            raise WorkerError(f"the initializer failed on {self.name}: {error!r}") from error
+
+    def run(self, task: Task, if_it_dies: str = "") -> Any:
+        with Waiting():
+            message = dumps(task)
+        try:
+            return self._exchange(message)
+        except DiedError as died:
+            raise WorkerError(
+                f"the worker on {self.name} died during this task, with {died}.{if_it_dies}"
+            ) from None
+
+    def stop(self) -> None:
+        """Tell the process to end, and kill it if it does not."""
+        process, pipe = self._process, self._pipe
+        if pipe is not None:
+            with suppress(OSError), pipe:
+                pipe.send_bytes(b"")  # A forked child may hold this end open too.
+        try:
+            with Waiting():
+                wait_until(lambda: not process or process.poll() is not None, _EXIT_PATIENCE)
+        finally:
+            if process and process.poll() is None:
+                process.kill()
+                process.wait()
+            elif process:
+                process.let_go()
+            self._process = self._pipe = None
+
+    def kill(self) -> None:
+        """Safe from any thread."""
+        if (process := self._process) is not None:
+            process.kill()
+
+    def _exchange(self, message: bytes) -> Any:
+        pipe, process = self._pipe, self._process
+        assert process is not None
+        try:
+            with Waiting():
+                pipe.send_bytes(message)
+                while not pipe.poll(_POLL):
+                    # A descendant may keep the pipe open.
+                    if process.poll() is not None and not pipe.poll():
+                        raise EOFError
+                reply = pipe.recv_bytes()
+        except (EOFError, OSError):
+            self.stop()
+            raise DiedError(describe_exit(process.exit_code)) from None
+        except BaseException:
+            # After Ctrl-C or a MemoryError, the rest of this reply would be taken for the next one.
+            self.kill()
+            self.stop()
+            raise
+        with Waiting():
+            remote_traceback, outcome = pickle.loads(reply)
+        if remote_traceback is None:
+            return outcome
+        raise outcome from RemoteTraceback(f"on {self.name}\n{remote_traceback}")

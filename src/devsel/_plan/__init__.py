@@ -1,0 +1,1 @@
+"""A plan, its stored form, and handing it to a process."""

@@ -1,0 +1,145 @@
+"""The machine, as one process sees it."""
+
+from collections.abc import Mapping, Sequence
+
+from _devsel_hook import notes
+from _devsel_hook.notes import Scope
+from devsel._claims.claim import Claim
+from devsel._claims.ledger import Ledger
+from devsel._cluster.ranks import Rank, local_rank
+from devsel._errors import NoDeviceError, SelectorError
+from devsel._os.environ import Environment, with_changes
+from devsel._plan import codec
+from devsel._plan.plan import Plan
+from devsel._plan.record import confirmed_plan
+from devsel._resolver.inventory import Inventory
+from devsel._resolver.preferences import Preferences
+from devsel._resolver.request import Request
+from devsel._selector.match import Match, match_term
+from devsel._selector.terms import Term
+from devsel.backends._registry import INSTALLED, Backends
+from devsel.backends._torch import torch_vendor
+
+
+class Machine:
+    """All that the resolver knows of the world. It never reads `os.environ` itself.
+
+    current_env:   the environment as it is now.
+    arrival_env:   the environment as it was before this process's first use(), which is
+                   `current_env` with the `baseline` put back.
+    numbering_env: the same, with any mask that Slurm has left out. `cuda:1` is its second device.
+    inventory:     the devices that `numbering_env` shows. They are called the allocation.
+    inherited:     the plan with which DEVSEL or a parent made that allocation, if one did.
+    claim_of_use:  the claim of this process's last use().
+    """
+
+    def __init__(
+        self,
+        env: Environment,
+        backends: Backends = INSTALLED,
+        *,
+        baseline: Mapping[str, str | None] | None = None,
+        claim_of_use: Claim | None = None,
+    ) -> None:
+        self.backends = backends
+        self.current_env = env
+        self.arrival_env = with_changes(env, baseline or {})
+        self.numbering_env = _with_slurms_missing_masks(backends, self.arrival_env)
+        self.inventory = Inventory(backends, self.numbering_env)
+        self.preferences_if_read: Preferences | None = None
+        self.inherited = confirmed_plan(backends, self.numbering_env)
+        self.rank = _owning(self.inherited, local_rank(self.numbering_env))
+        self.claim_of_use = claim_of_use
+
+    # Its devices
+
+    def forget(self) -> None:
+        """After a wait, the devices have to be listed and the configuration read again."""
+        self.preferences_if_read = None
+        self.inventory.forget()
+
+    def preferences(self) -> Preferences:
+        if self.preferences_if_read is None:
+            self.preferences_if_read = Preferences(self.inventory)
+        return self.preferences_if_read
+
+    def backend_for(self, term: Term) -> str | None:
+        """The one backend that a term means here. None for `gpu` on a machine without one."""
+        if term.backend != "gpu":
+            return term.backend
+        if term.set_name and (own := self.preferences().set_named(term.set_name).backend) != "gpu":
+            return own
+        names = [name for name in self.inventory.gpu_backends() if self.inventory.is_present(name)]
+        if len(names) > 1 and term.names_hardware:  # That may tell the vendor by itself.
+            names = [name for name in names if self.can_match(term._replace(backend=name))] or names
+        if len(names) > 1:
+            built_for = torch_vendor()
+            names.sort(key=lambda name: name != built_for)
+            if term.leaves_the_choice and not term.has_numbers:
+                preferred = self.preferences().vendor_to_pick_from(names)
+                return preferred or self.inventory.first_with_a_gpu(names)
+        return self.inventory.first_with_a_gpu(names)
+
+    def match(self, term: Term, *, with_spares: bool = False) -> Match:
+        preferences = self.preferences() if term.set_name or term.leaves_the_choice else None
+        named_set = preferences.set_named(term.set_name) if preferences and term.set_name else None
+        if (name := self.backend_for(term)) is None:
+            raise NoDeviceError("there is no GPU")
+        if not self.inventory.of(name):
+            raise NoDeviceError(f"there is no {name} device")
+        self.inventory.refuse_shifted_numbers(term, name)
+        if preferences is None:
+            return match_term(term, self.inventory.of(name), with_spares=with_spares)
+        return match_term(
+            term,
+            self.inventory.of(name),
+            with_spares=with_spares,
+            members=preferences.members(named_set, name) if named_set else None,
+            barred=preferences.barred(term, name) if term.leaves_the_choice else {},
+            last_resorts=preferences.last_resorts(name) if term.leaves_the_choice else {},
+        )
+
+    def can_match(self, term: Term) -> bool:
+        try:
+            self.match(term)
+        except (NoDeviceError, SelectorError):
+            return False
+        return True
+
+    # This process's place on it
+
+    def rank_for(self, request: Request) -> Rank | None:
+        return _owning(request.wanted.source, self.rank)
+
+    def leases_for(self, request: Request) -> Sequence[str]:
+        """The claims that a request lies inside: those of its source, or else the inherited."""
+        if (source := request.wanted.source) and source.leases:
+            return source.leases
+        return codec.split_leases(self.numbering_env.get(notes.LEASES, ""))
+
+    def claim_replaced_by(self, request: Request) -> Claim | None:
+        """A use() ends the claim of the use() before it."""
+        return self.claim_of_use if request.beneficiary == "this process" else None
+
+    def open_ledger(self, request: Request) -> Ledger:
+        return Ledger(
+            self.numbering_env,
+            create=not request.only_looks,
+            leases=self.leases_for(request),
+            reusable=self.claim_replaced_by(request),
+        )
+
+
+def _owning(plan: Plan | None, rank: Rank | None) -> Rank | None:
+    """The rank, marked if `plan` gave the devices to it alone. Those are not split again."""
+    if rank and plan and plan.is_private_to(rank.tag):
+        return rank._replace(has_own_devices=True)
+    return rank
+
+
+def _with_slurms_missing_masks(backends: Backends, env: Environment) -> Environment:
+    if not Scope.of(env).ids:
+        return env
+    from devsel._resolver.scheduled import missing_masks
+
+    return with_changes(env, missing_masks(backends, env))
