@@ -108,7 +108,7 @@ def test_a_refusal_names_the_holder(on):
     job = host.start(sys.executable, "-c", code, env={"DEVSEL": "cuda:0,free"}, stdin=-1)
     (pid,) = next_value(job)
     refusal = host.devsel("run", "--claim", "cuda:0", "--wait=0.1", "--", *TRUE, status=75).stderr
-    assert f"{getpass.getuser()} (python.exe, pid {pid})\n" in refusal
+    assert f"\\{getpass.getuser()} (python.exe, pid {pid})\n" in refusal  # After the domain.
 
 
 def test_best_spreads_jobs_over_cards_that_are_all_claimed(on):

@@ -14,7 +14,8 @@ def user(pid: int) -> str | None:
 
 
 def command(pid: int) -> str | None:
-    return cast(str | None, _ask(pid, "name"))
+    """A system may refuse the program's name, and still give the command line."""
+    return _ask(pid, "name") or next(map(os.path.basename, arguments(pid)), None)
 
 
 def arguments(pid: int) -> list[str]:
@@ -49,7 +50,8 @@ def describe(pid: int, *, with_pid: bool = True) -> str:
         return f"pid {pid}"
     job = job_in(words := arguments(pid))
     program = script_in(job) or (command(pid) if job is words else os.path.basename(job[0]))
-    return printable(f"{owner} ({program}, pid {pid})" if with_pid else f"{owner} ({program})")
+    details = ", ".join(filter(None, (program, f"pid {pid}" if with_pid else None)))
+    return printable(f"{owner} ({details})" if details else owner)
 
 
 def _ask(pid: int, question: str) -> Any:
