@@ -36,6 +36,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """Slurm's tests mostly wait. If they come first, other work fills that time."""
+    items.sort(key=lambda item: "system/workers/test_slurm.py" not in item.nodeid)
+
+
 def _skip_if_unavailable():
     """What cannot be had here is a skip that names it, and in CI a failure."""
     try:

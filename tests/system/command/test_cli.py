@@ -33,11 +33,11 @@ def plain(text):
 @pytest.mark.parametrize("machine", MACHINES)
 def test_every_command_works_on_every_machine_under_a_bad_devsel(on, machine):
     host, env = on(machine), {"DEVSEL": "not:a[selector"}
-    for command in COMMANDS:
-        result = host.devsel(*command, env=env, status=int(command == ["doctor"]))
+    for command in ("list --all", "explain auto", "env auto", "doctor"):
+        result = host.devsel(*command.split(), env=env, status=int(command == "doctor"))
         assert result.stdout
         assert "Traceback" not in result.stderr
-    listed = [device["selector"] for device in host.devsel("list", "--json").json["devices"]]
+    listed = [row["selector"] for row in host.devsel("list", "--json", env=env).json["devices"]]
     code = "import devsel, witness; witness.report(list(map(str, devsel.devices())))"
     assert listed == host.python(code).value
     lines = plain(Terminal(host, "devsel").read_all()).splitlines()

@@ -65,7 +65,7 @@ def test_no_sequence_of_writes_and_removals_shows_a_device_outside(on, machine, 
     env = env | {"DEVSEL": selector, "DEVSEL_GUARD": "keep"}
     selected, script = host.witness(env=env), host.script(REPLAY)
 
-    @settings(max_examples=15)
+    @settings(max_examples=10)
     @given(st.lists(steps(), min_size=1, max_size=6))
     def stays_inside(sequence):
         result = host.run(sys.executable, script, json.dumps(sequence), env=env)

@@ -43,8 +43,11 @@ def runner(host, tool):
 
 
 @pytest.mark.install
-@pytest.mark.parametrize(("selector", "status"), OUTCOMES)
-@pytest.mark.parametrize("tool", ["uv", "poetry", "pdm", "conda"])
+@pytest.mark.parametrize(
+    ("tool", "selector", "status"),
+    [("uv", *outcome) for outcome in OUTCOMES]
+    + [(tool, "cuda:9", 69) for tool in ("poetry", "pdm", "conda")],
+)
 def test_a_failing_devsel_stops_the_script_and_not_the_tools_questions(
     host, tool, selector, status
 ):

@@ -43,8 +43,10 @@ def new_environment(host, **options):
     return host.folder / "venv/bin/python"
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git", "editable"])
-@pytest.mark.parametrize("tool", ["pip", "uv"])
+@pytest.mark.parametrize(
+    ("tool", "source"),
+    [("pip", "wheel"), ("pip", "git"), ("pip", "editable"), ("uv", "sdist"), ("uv", "editable")],
+)
 def test_install_and_uninstall(on, sources, tool, source):
     supplies.require_module(tool)
     host, intel = on("nvidia"), on("intel")

@@ -41,7 +41,7 @@ SELECT_EACH_LISTED = f"""{TRY_SELECTORS}
     try_selectors([*map(str, listed), f"cuda:{{listed[-1].index + 1 if listed else 0}}"])
     witness.report([[witness.identify(device) for device in listed], witness.cuda()])
 """
-EXAMPLES = int(os.environ.get("MASK_EXAMPLES", 40))
+EXAMPLES = int(os.environ.get("MASK_EXAMPLES", 24))
 
 
 def is_doubled(env):

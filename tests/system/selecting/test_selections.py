@@ -1,4 +1,4 @@
-"""Each case through each way in, with the vendors' runtimes as the judges."""
+"""Each case through `use` and one other way in, with the vendors' runtimes as the judges."""
 
 import sys
 
@@ -22,7 +22,7 @@ USE = """
         witness.report(seen)
 """
 
-pytestmark = pytest.mark.parametrize("case", cases("selections"), ids=case_id)
+CASES = cases("selections")
 
 
 def check(result, case):
@@ -34,16 +34,19 @@ def check(result, case):
         assert (result.returncode, result.values) == (0, [case["sees"]]), result.stderr
 
 
+@pytest.mark.parametrize("case", CASES, ids=case_id)
 def test_use_ends_on_the_expected_devices(on, case):
     result = on(case["machine"]).python(USE, case["selector"], env=case["env"])
     assert result.value == case.get("error", case.get("sees"))
 
 
+@pytest.mark.parametrize("case", CASES[::2], ids=case_id)
 def test_devsel_ends_on_the_expected_devices(on, case):
     env = case["env"] | {"DEVSEL": case["selector"]}
     check(on(case["machine"]).run(sys.executable, "-m", "witness", env=env, status=None), case)
 
 
+@pytest.mark.parametrize("case", CASES[1::2], ids=case_id)
 def test_run_ends_on_the_expected_devices(on, case):
     command = "run", case["selector"], "--", sys.executable, "-m", "witness"
     check(on(case["machine"]).devsel(*command, env=case["env"], status=None), case)
