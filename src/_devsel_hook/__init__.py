@@ -21,7 +21,7 @@ def start(has_devsel: bool = True) -> None:
     global _has_run
     has_work = os.environ.get("DEVSEL") or "_DEVSEL_RECORD" in os.environ
     # `site` reads a virtual environment's files twice, and then sitecustomize.
-    if _has_run or "devsel" in sys.modules or not has_work:
+    if _has_run or (has_devsel and "devsel" in sys.modules) or not has_work:
         return
     _has_run, modules_before = True, set(sys.modules)
     try:
@@ -44,7 +44,7 @@ def start(has_devsel: bool = True) -> None:
 def _take_up_selection(has_devsel: bool) -> None:
     from _devsel_hook import guard, notes
 
-    is_guarded = guard.start(guard.judge_here if has_devsel else guard.judge_in_child)
+    is_guarded = guard.start()
     if notes.CAP in os.environ:
         from _devsel_hook import cap
 
@@ -61,14 +61,14 @@ def _take_up_selection(has_devsel: bool) -> None:
 def _run_devsel() -> None:
     import gc
 
-    from _devsel_hook import guard
-
     # Importing makes many objects and no garbage, so they go straight to the oldest generation.
     was_collecting = gc.isenabled()
     gc.disable()
-    guard.import_devsel()
+    selector = os.environ.pop("DEVSEL", None)  # Or importing devsel would apply it.
     from devsel._process.startup import select
 
+    if selector is not None:
+        os.environ["DEVSEL"] = selector
     select()
     if was_collecting:
         gc.freeze()

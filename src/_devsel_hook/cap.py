@@ -1,4 +1,4 @@
-"""The cap, inside a job: it holds torch to the job's reservation, without importing torch.
+"""The cap, inside a job: it holds the frameworks to the job's reservation, and imports none.
 
 torch's variables would not do. Only 2.10 and later know a limit there, XPU builds have none, and a
 value of devsel's would take the place of a script's own settings. So this waits until the program
@@ -12,31 +12,34 @@ import os
 import sys
 import time
 
-from _devsel_hook import notes
+from _devsel_hook import ceilings, environ, notes, orders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# The note's keys. "limits" has the bytes that torch may take, by its name for each device.
-# "written" has the variables that hold the other frameworks.
-KEYS = {"limits", "written"}
-JAX_LIMIT, JAX_NEWER_LIMIT = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+    from _devsel_hook.environ import Variables
 
-_JAX_ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
+# The note's keys. "limits" has the bytes that torch may take, by its name for each device.
+# "written" has the variables that devsel wrote for the other frameworks. "ceilings" has the most
+# that those may say, which in a note of release 0.2.0 is what was written.
+KEYS = {"limits", "written"}
+
 _WATCH_PAUSE = 0.05  # seconds. Making a context takes longer.
+_SET_FRACTION = "set_per_process_memory_fraction"
 _TORCH_MODULES = ("cuda", "xpu")  # A ROCm build of torch says cuda too.
 _TORCH_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 _told: set[str] = set()  # The modules of torch that will call `hold`, or have done so.
 _runtimes: dict[str, _Runtime] = {}
-_warnings: set[str] = set()
 
 
 def start() -> None:
     """Take up the note that is now in the environment. A torch that has started follows it."""
     if _ImportWatcher not in sys.meta_path:
         sys.meta_path.insert(0, _ImportWatcher)
+    environ.watch(_correct)
+    environ.write(_correct({n: os.environ.get(n) for n in ceilings.NAMES}, environ.starter()))
     _told.clear()
     _tell_torch()
 
@@ -47,27 +50,27 @@ class _ImportWatcher:
     @staticmethod
     def find_spec(fullname: str, path: object = None, target: object = None) -> None:
         _tell_torch()
-        if fullname.startswith("jax") and (cap := _cap_in_force()):
-            _prepare_jax(cap)
 
 
 def _cap_in_force() -> Any:
     return notes.in_force(notes.CAP, KEYS, through_steps=True)
 
 
-def _prepare_jax(cap: Any) -> None:
-    if cap["written"].get(JAX_LIMIT, "") != os.environ.get(JAX_LIMIT):
-        return
-    if os.environ.get(JAX_NEWER_LIMIT):  # It is the program's own, and JAX raises if it finds both.
-        del os.environ[JAX_LIMIT]
-    elif (allocator := os.environ.get(_JAX_ALLOCATOR, "")).lower() == "platform":
-        _warn(f"JAX is not held to the job's reservation under {_JAX_ALLOCATOR}={allocator}")
+def least_limit() -> int | None:
+    """The bytes that the job may allocate on a device, if it has a cap."""
+    cap = _cap_in_force()
+    return min(cap["limits"].values(), default=None) if cap else None
 
 
-def _warn(text: str) -> None:
-    if text not in _warnings:
-        _warnings.add(text)
-        os.write(2, f"devsel: warning: {text}\n".encode(errors="backslashreplace"))
+def _correct(written: Variables, who: str | None) -> Variables:
+    if written.keys().isdisjoint(ceilings.NAMES) or not (cap := _cap_in_force()):
+        return written
+    env = {n: written[n] if n in written else os.environ.get(n) for n in ceilings.NAMES}
+    values, too_high = ceilings.lowered(cap.get("ceilings", cap["written"]), env)
+    for name in too_high if who else ():
+        environ.say(f"{who} {ceilings.in_words(name, env, values)}")
+    copies = {n: v for n, v in orders.for_containers({**env, **values}).items() if n in os.environ}
+    return {**written, **values, **(copies if who else {})}
 
 
 def _tell_torch() -> None:
@@ -95,14 +98,17 @@ class _Runtime:
         self._is_limit_costly = kind == "cuda" and _limit_makes_a_context()
         self._own_cards: set[int] | None = None
         self._limits_given: dict[int, int] = {}
-        self._our_fractions: set[float] = set()  # Any other limit that torch reports is the user's.
+        self._own_fractions: dict[int, float] = {}  # The limits that the program has set itself.
         self._watched: list[int] = []
+        self._set_fraction: Any = getattr(module, _SET_FRACTION, None)
+        if self._set_fraction:
+            self._follow_set_fraction()
         if self._is_limit_costly:
             self._follow_set_device()
 
     def hold(self) -> None:
         """Give each card its limit, if that is due. torch must have started this runtime."""
-        if not (cap := _cap_in_force()) or _is_in_torchs_settings("per_process_memory_fraction"):
+        if not (cap := _cap_in_force()):
             return
         try:
             cards = range(self._module.device_count())
@@ -114,7 +120,7 @@ class _Runtime:
                     self._limit(card, limit)
             self._watch(unused)
         except Exception as error:  # The program's first use of its GPU must not fail for this.
-            _warn(f"this torch is not held to the job's reservation: {error!r}")
+            environ.say(f"warning: this torch is not held to the job's reservation: {error!r}")
 
     def _may_use(self, card: int) -> bool:
         own, rank = self._own_cards, os.environ.get("LOCAL_RANK", "")
@@ -125,16 +131,33 @@ class _Runtime:
         return card in own or _has_context(card)
 
     def _limit(self, card: int, limit: int) -> None:
-        module = self._module
-        wanted = min(limit / module.get_device_properties(card).total_memory, 1.0)
-        ask = getattr(module, "get_per_process_memory_fraction", None)  # Older ones lack it.
-        current, in_force = module.current_device(), ask(card) if ask else 1.0
+        """A lower limit of the program's own stays."""
+        module, current = self._module, self._module.current_device()
+        most = min(limit / module.get_device_properties(card).total_memory, 1.0)
+        if card not in self._own_fractions:
+            ask = getattr(module, "get_per_process_memory_fraction", None)  # Older ones lack it.
+            self._own_fractions[card] = ask(card) if ask else 1.0
         # Under cudaMallocAsync, "no limit" reads as a huge fraction.
-        if in_force >= 1 or any(abs(in_force - ours) < 1e-5 for ours in self._our_fractions):
-            self._our_fractions.add(wanted)
-            module.set_per_process_memory_fraction(wanted, card)
+        if most < (own := self._own_fractions[card]) < 1:
+            lowered = f"the job's reservation lowers that to {most:.3g}"
+            environ.say(f"the program limits torch to {own:.3g} of a card; {lowered}.")
+        self._set_fraction(min(own, most), card)
         if module.current_device() != current:  # Older ones switch to the card, and stay there.
             getattr(module, "_maybe_exchange_device", module.set_device)(current)
+
+    def _follow_set_fraction(self) -> None:
+        import functools
+
+        @functools.wraps(self._set_fraction)
+        def set_fraction_and_hold(fraction: float, device: object = None) -> None:
+            self._set_fraction(fraction, device)
+            card = self._module._get_device_index(device, optional=True)  # noqa: SLF001
+            self._own_fractions[card] = fraction
+            self._limits_given.pop(card, None)
+            self.hold()
+
+        for module in (self._module, getattr(self._module, "memory", self._module)):
+            setattr(module, _SET_FRACTION, set_fraction_and_hold)
 
     def _follow_set_device(self) -> None:
         import functools

@@ -19,8 +19,8 @@ RECORD = "_DEVSEL_RECORD"  # The plan in force.
 LEASES = "_DEVSEL_LEASES"  # The claims of this process and its ancestors.
 CALLS = "_DEVSEL_CALLS"  # Where this process and its ancestors called use().
 RESPAWN = "_DEVSEL_RESPAWN"  # What a process hands to itself across a respawn.
-# The hook reads these three, so `pack` and `unpack` have their format.
-GUARD = "_DEVSEL_GUARD"  # The guard's orders.
+GUARD = "_DEVSEL_GUARD"  # The guard's orders, in the format of `orders`.
+# The hook reads these two as well, so `pack` and `unpack` have their format.
 CAP = "_DEVSEL_CAP"  # The limits that hold a job to its reservation.
 CPUS = "_DEVSEL_CPUS"  # The CPUs for a child that its parent could not bind.
 
@@ -28,8 +28,9 @@ if sys.platform == "win32":
     HOST = os.environ.get("COMPUTERNAME", "")
 else:
     HOST = os.uname().nodename
-MARSHAL_VERSION = 2  # Later ones may spell equal values differently.
-_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
+_MARSHAL_VERSION = 2  # Later ones may spell equal values differently.
+_IDS: tuple[str, ...] = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
+_IDS += ("SGE_JOB_SPOOL_DIR", "SGE_HGR_gpu")  # Grid Engine's JOB_ID is a name that scripts use too.
 
 
 class Scope:
@@ -61,7 +62,7 @@ class Scope:
 
 def pack(fields: Mapping[str, Any], scope: Scope) -> str:
     note = {**fields, "machine": scope.machine, "job": scope.ids}
-    return marshal.dumps(note, MARSHAL_VERSION).hex()
+    return marshal.dumps(note, _MARSHAL_VERSION).hex()
 
 
 def unpack(text: str | None, keys: set[str]) -> Any:

@@ -1,7 +1,7 @@
 """The public functions."""
 
 from devsel import _report
-from devsel._config.settings import Layer, Settings
+from devsel._config.settings import Guard, Layer, Settings
 from devsel._device import Device, Load, shown
 from devsel._errors import NoDeviceError
 from devsel._os.environ import environment
@@ -26,6 +26,7 @@ def use(
     hide: bool = True,
     wait: float | None = None,
     layer: Layer | None = None,
+    guard: Guard | None = None,
     bind_cpus: bool | None = None,
     respawn: bool | None = None,
 ) -> Selection:
@@ -37,10 +38,13 @@ def use(
     hide: False chooses, but leaves the other devices visible.
     wait: the seconds to wait for a pick, or True for ever.
     layer: "driver" also writes the variable of AMD's or Intel's driver, beneath the runtime's.
+    guard: "warn" or "off" lets the program's own write to a mask leave the selection.
     bind_cpus: run on the CPUs near the device.
-    respawn: False never restarts. True restarts despite threads, children or a used stdin.
+    respawn: False never restarts. True restarts despite threads, children, stdin or files.
     """
-    settings = Settings(environment(), wait=wait, layer=layer, bind_cpus=bind_cpus, respawn=respawn)
+    settings = Settings(
+        environment(), wait=wait, layer=layer, guard=guard, bind_cpus=bind_cpus, respawn=respawn
+    )
     return _selection_of(use_in_this_process(selector, default, settings, hide=hide))
 
 

@@ -54,7 +54,10 @@ class Selection:
     @property
     def changes(self) -> dict[str, str | None]:
         """The variables to write, where None removes one."""
-        return dict(self._plan.changes)
+        changes = dict(self._plan.changes)
+        if handover.would_be_overruled(changes, environment()):
+            return changes | handover.guarding(self._plan._replace(guard="off"))
+        return changes
 
     def environ(self) -> dict[str, str]:
         """A whole environment that puts a child process on these devices."""

@@ -10,8 +10,8 @@ import sys
 folder = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
 
-# Where devsel is installed, its own hook has run already. Release 0.2.0 has the second name.
-if sys.version_info >= (3, 8) and not {"_devsel_hook", "_devsel_guard"} & set(sys.modules):
+# Where devsel is installed, its own hook has run already.
+if sys.version_info >= (3, 8) and "_devsel_hook" not in sys.modules:
     # devsel's own folder holds other packages too, so it is on the path for this import only.
     sys.path.insert(0, os.path.dirname(os.path.dirname(folder)))
     try:

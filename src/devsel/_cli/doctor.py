@@ -18,7 +18,6 @@ from devsel._errors import DevselError, Finding, finding_in
 from devsel._os.environ import Environment, with_changes
 from devsel._process import startup
 from devsel._resolver.machine import Machine
-from devsel._resolver.scheduled import doubts
 from devsel._selector.parse import parse
 from devsel._text import counted, printable, quoted
 from devsel.backends._registry import INSTALLED
@@ -77,7 +76,7 @@ def _examine(given_env: dict[str, str], python: str | None) -> Report:
     picks = checks.PickCheck(devices, machine)
     findings += [
         *(finding for name in inventory.accelerators for finding in inventory.remarks(name)),
-        *doubts(inventory.accelerators, inventory),
+        *dict.fromkeys(machine.bounds.doubts.values()),
         *(
             (fault, "Mend the driver or reset the card, or select another device.")
             for fault in inventory.faults(inventory.accelerators)

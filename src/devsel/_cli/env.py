@@ -28,7 +28,7 @@ _ENGINES: dict[str, Engine] = {"docker": "docker", "podman": "podman"}
 
 def main(arguments: Arguments) -> int:
     selector, settings, shell = arguments.selector, arguments.settings(), arguments.shell
-    machine = machine_for_others()
+    machine = machine_for_others(command=[])
     plan, terms = _select(_exported() if selector is None else selector, settings, machine)
     changes = _without_the_cap(plan)
     if shell == "dotenv":  # Its reader lacks the inherited masks, inside which the numbers count.

@@ -27,7 +27,7 @@ _RULE_OF_PICK: dict[Pick, str] = {
 
 
 def main(arguments: Arguments) -> int:
-    machine = machine_for_others()
+    machine = machine_for_others(command=[])
     grant = acquire(Request.to_look(arguments.selector, arguments.settings()), machine)
     plan, out = grant.plan, console()
     out.print(Text(printable(f"{grant.selector} selects {listed(plan.devices)}"), "bold"))

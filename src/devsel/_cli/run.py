@@ -2,10 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Iterator
 
 from devsel import _report
 from devsel._cli.arguments import Arguments
+from devsel._errors import SelectorError
 from devsel._launch.start import become
 from devsel._os.environ import starting_environment, with_changes
 from devsel._plan.handover import Launch
@@ -29,7 +29,7 @@ _ENGINE = (
     "a container gets the devices that its arguments name, and not this selection. To name "
     "these, write: {launch} sh -c '{program} run $(devsel env --shell {program}) IMAGE'"
 )
-_WARNINGS = {
+_WRONG_ORDERS = {
     "srun": _SLURM + "srun [OPTIONS] {job}",
     "salloc": _SLURM + "salloc [OPTIONS] srun {job}",
     "sbatch": _SLURM + "sbatch [OPTIONS] --wrap {quoted_job}",
@@ -39,6 +39,8 @@ _WARNINGS = {
     "docker": _ENGINE,
     "podman": _ENGINE,
 }
+# Under these, the work has devices that are rightly its own: Slurm's, or those of a new server.
+_HARMLESS = ("srun", "salloc", "sbatch", "screen")
 
 
 def main(arguments: Arguments) -> int:
@@ -51,12 +53,12 @@ def main(arguments: Arguments) -> int:
 
 def grant_for_command(arguments: Arguments) -> Grant:
     """For `run`, and for `each`. The claim ends with this process and its commands."""
-    _report.warn(_wrong_order(arguments.name, arguments.selector, arguments.command))
+    _check_the_order(arguments)
     locking: Locking = "required" if arguments.claim else None
     request = Request(Wanted.read(arguments.selector), arguments.settings(), locking=locking)
     if arguments.name == "each":
         request = request._replace(beneficiary="a worker", devices_each=1)
-    return grant_for_others(request)
+    return grant_for_others(request, arguments.command)
 
 
 def launch_of(grant: Grant, plan: Plan) -> Launch:
@@ -75,13 +77,16 @@ def cannot_run(command: list[str], error: Exception) -> int:
     return 127 if missing else 126
 
 
-def _wrong_order(subcommand: str, selector: str, command: list[str]) -> Iterator[str]:
-    """A warning if the selection will not reach what `command` runs, and a line that works."""
-    program = os.path.basename(command[0]).removesuffix(".exe")
-    if program not in _WARNINGS:
+def _check_the_order(arguments: Arguments) -> None:
+    """Refuse a command that the selection will not reach, and give a line that works."""
+    program = os.path.basename(arguments.command[0]).removesuffix(".exe")
+    if program not in _WRONG_ORDERS:
         return
-    launch = shlex.join(["devsel", subcommand, selector, "--"])
+    launch = shlex.join(["devsel", arguments.name, arguments.selector, "--"])
     job = f"{launch} COMMAND"
-    yield _WARNINGS[program].format(
+    advice = _WRONG_ORDERS[program].format(
         program=program, launch=launch, job=job, quoted_job=shlex.quote(job)
     )
+    if program not in _HARMLESS and arguments.settings().guard in (None, "keep"):
+        raise SelectorError(f"{advice}\nTo run this command all the same, give --guard warn.")
+    _report.warn([advice])

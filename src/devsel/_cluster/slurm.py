@@ -20,6 +20,11 @@ def gpu_count(env: Environment) -> int:
     return int(count) if is_number(count) else len(_numbers(env, "SLURM_JOB_GPUS"))
 
 
+def gpus_of_the_job(env: Environment) -> int:
+    """The same, but a step of a batch job counts those of the whole job."""
+    return max(gpu_count(env), len(_numbers(env, "SLURM_JOB_GPUS")))
+
+
 def gpu_numbers(env: Environment) -> list[int]:
     """The node's numbers for the GPUs of this process. It is empty if Slurm does not name them."""
     if not job_id(env) or not gpu_count(env):

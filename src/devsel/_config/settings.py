@@ -12,7 +12,17 @@ from devsel._text import is_blank, quoted
 Layer: TypeAlias = Literal["runtime", "driver"]
 Guard: TypeAlias = Literal["keep", "warn", "off"]
 
-OPTIONS = ("wait", "layer", "guard", "cap", "bind_cpus", "respawn", "verbose", "probe_timeout")
+OPTIONS = (
+    "wait",
+    "layer",
+    "guard",
+    "cap",
+    "grant",
+    "bind_cpus",
+    "respawn",
+    "verbose",
+    "probe_timeout",
+)
 GUARDS: dict[str, Guard] = {"keep": "keep", "warn": "warn", "off": "off"}
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -34,16 +44,22 @@ class Settings:
         self.wait: Final = _wait(*_look_up("wait", wait, env))
         self.layer: Final = _layer(*_look_up("layer", layer, env))
         self.is_layer_given: Final = bool(_look_up("layer", layer, env)[1])
-        self.guard: Final = _guard(*_look_up("guard", guard, env))  # None: the selector decides.
+        self.guard: Final = _guard(*_look_up("guard", guard, env))  # None: as the parent has it.
         self.cap: Final = _switch(*_look_up("cap", cap, env)) is not False
         self.bind_cpus: Final = bool(_switch(*_look_up("bind_cpus", bind_cpus, env)))
         self.respawn: Final = _switch(*_look_up("respawn", respawn, env))  # None: if it is safe.
         self.verbose: Final = bool(_switch(*_look_up("verbose", None, env)))
         probe_timeout(env)
+        heeds_the_grant(env)
 
 
 def variable_of(option: str) -> str:
     return f"DEVSEL_{option.upper()}"
+
+
+def heeds_the_grant(env: Environment) -> bool:
+    """Whether what a scheduler or a container has granted bounds the allocation."""
+    return _switch(*_look_up("grant", None, env)) is not False
 
 
 def probe_timeout(env: Environment) -> float:

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from cloudpickle import dumps
 
+from _devsel_hook.causes import cause_of
 from devsel._errors import WorkerError
 from devsel._process.in_force import begin_worker
 from devsel._text import flush_output
@@ -100,6 +101,9 @@ def _perform(message: bytes, ctrl_c: _CtrlC) -> Any:
         if os.getpid() != worker:  # The task has forked, and this is how its child ends.
             raise
         report = traceback.format_exc()
+        if cause := cause_of(error):
+            report += f"devsel: {cause}\n"
+            vars(error).setdefault("__notes__", []).append(f"devsel: {cause}")
         try:
             pickle.loads(reply := dumps((report, error)))
         except Exception:

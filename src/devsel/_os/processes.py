@@ -1,13 +1,15 @@
 """How processes stand, and how they are related, from /proc. It hides those of other containers."""
 
 import os
+import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from devsel._os import files
 
 _FORKED_WITHOUT_EXEC = 0x40  # The kernel's PF_FORKNOEXEC.
 _FIRST_NAMESPACE = 0xEFFFFFFC  # The kernel's PROC_PID_INIT_INO.
-_IGNORED_SIGNALS = 30  # The place of `sigignore` among the fields that `_status` gives.
+_START, _IGNORED_SIGNALS = 19, 30  # Their places among the fields that `_status` gives.
 
 
 def lineage(pid: int) -> Iterator[int]:
@@ -65,6 +67,14 @@ def is_forked() -> bool:
     """Whether this process was forked, and has not executed a program since."""
     fields = _status("self")
     return bool(fields and int(fields[6]) & _FORKED_WITHOUT_EXEC)
+
+
+def own_start() -> float:
+    """The time at which this process began, or 0 if unknown. psutil's may be a second early."""
+    if sys.platform != "linux" or not (fields := _status("self")):
+        return 0
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[_START]) / os.sysconf("SC_CLK_TCK")
+    return time.time() - age
 
 
 def in_group(group: int) -> Iterator[int]:

@@ -5,15 +5,13 @@ added here holds on every route.
 """
 
 import os
-import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from _devsel_hook import guard, notes
+from _devsel_hook import ceilings, notes, orders
 from _devsel_hook.notes import Scope
 from devsel import _report
 from devsel._config.settings import Settings
-from devsel._device import by_backend
 from devsel._os import topology
 from devsel._os.environ import Changes, Environment, with_changes
 from devsel._plan import codec, record
@@ -21,7 +19,7 @@ from devsel._plan.plan import Plan
 from devsel.backends._runtimes import JAX_VARIABLES
 
 # With this folder on PYTHONPATH, the hook also starts in a Python that has no devsel.
-_HOOK_FOLDER = os.path.join(os.path.dirname(guard.__file__), "pythonpath")
+_HOOK_FOLDER = os.path.join(os.path.dirname(notes.__file__), "pythonpath")
 
 
 class Launch(NamedTuple):
@@ -58,18 +56,33 @@ def variables_for(plan: Plan) -> Changes:
         "DEVSEL": None,
         **plan.backend_variables,
         **plan.changes,
+        **orders.for_containers({n: v for n, v in plan.changes.items() if n in ceilings.NAMES}),
         notes.LEASES: ",".join(plan.leases) or None,
         notes.RECORD: codec.pack(record.encode(plan)),
         notes.CAP: plan.cap,
-        notes.GUARD: _orders(plan) if plan.hides and plan.guard != "off" else None,
+        **(guarding(plan) if plan.hides else {}),
+    }
+
+
+def guarding(plan: Plan) -> Changes:
+    """The guard's orders, and the copies of its variables that reach a container's clean start.
+
+    A copy would also overrule a program's own value, so there are none unless the guard keeps.
+    """
+    masks = {n: value for n, value in plan.backend_variables.items() if n not in JAX_VARIABLES}
+    # A plan of release 0.2.0 does not say how its masks spell its cards.
+    pinned = (orders.record("pinned", orders.setting(n, v), v) for n, v in masks.items())
+    head = orders.record(plan.guard, notes.HOST, plan.job)
+    return {
+        **orders.for_containers(masks if plan.guard == "keep" else dict.fromkeys(masks)),
+        notes.GUARD: None if plan.guard == "off" else f"{head}|{plan.orders or '|'.join(pinned)}",
     }
 
 
 def with_the_hook(variables: Changes, env: Environment) -> Changes:
     """`variables`, and a PYTHONPATH that has the hook's folder if the notes then need that."""
     after = with_changes(env, variables)
-    orders = notes.unpack(after.get(notes.GUARD), guard.KEYS)
-    is_needed = bool(orders and orders["keeps"]) or notes.CAP in after or notes.CPUS in after
+    is_needed = any(note in after for note in (notes.GUARD, notes.CAP, notes.CPUS))
     folders = after["PYTHONPATH"].split(os.pathsep) if after.get("PYTHONPATH") else []
     if is_needed == (_HOOK_FOLDER in folders):
         return variables
@@ -88,25 +101,32 @@ def cpus_for(plan: Plan, settings: Settings) -> frozenset[int] | None:
 
 def taken_back(plan: Plan, env: Environment) -> Changes:
     """The changes that undo what a plan, or its guard, has written and `env` still has."""
-    orders = notes.unpack(env.get(notes.GUARD), guard.KEYS)
-    accepted = orders["accepted"] if orders else {}
-    return {
+    changes = {
         name: before
         for name, before in plan.before.items()
         if env.get(name, before) != before
-        and env[name] in (plan.backend_variables.get(name), accepted.get(name))
+        and (env[name] == plan.backend_variables.get(name) or _is_the_guards(name, env))
     }
+    given = (name for name, value in variables_for(plan).items() if value is not None)
+    return changes | dict.fromkeys(n for n in given if n.startswith(orders.CONTAINER_PREFIXES))
 
 
-def _orders(plan: Plan) -> str:
-    """The guard's note. JAX's variables are not watched, since they show no accelerator."""
-    selected = {n: value for n, value in plan.backend_variables.items() if n not in JAX_VARIABLES}
-    accelerators = by_backend(device for device in plan.devices if device.backend != "cpu")
-    orders = {
-        "keeps": plan.guard == "keep",
-        "devices": {name: list(map(str, own)) for name, own in accelerators.items()},
-        "selected": selected,
-        "accepted": selected,
-        "python": sys.executable,
-    }
-    return notes.pack(orders, Scope(notes.HOST, plan.job))
+def would_be_overruled(changes: Changes, env: Environment) -> bool:
+    """Whether the guard of `env` would keep a child from the devices that `changes` select."""
+    from _devsel_hook.rule import Ruling
+
+    if (held := orders.read(env)) is None:
+        return False
+    child = with_changes(env, changes)
+    arrived_with = {name: child.get(name) for name in held.selected}
+    return Ruling(held, child, arrived_with).values != arrived_with
+
+
+def _is_the_guards(name: str, env: Environment) -> bool:
+    """Whether a variable has a value that the guard may have given it: one of the job's cards."""
+    from _devsel_hook.rule import Ruling
+
+    held = orders.read(env)
+    if held is None or name not in held.selected:
+        return False
+    return Ruling(held, {}, {name: env[name]}).values[name] == env[name]

@@ -42,6 +42,7 @@ class Plan(NamedTuple):
     reserved:          the bytes that are reserved on each device, or the least if they differ.
     cap:               the note that holds the frameworks to that. See `_devsel_hook.cap`.
     guard:             what happens when a program that is given this plan writes its own mask.
+    orders:            the guard's records for these devices. See `_devsel_hook.orders`.
     seated:            the tag of the rank that has seen the plan, if one has.
     position:          which of the devices to compute on: that rank's own, or else the first.
     """
@@ -57,7 +58,8 @@ class Plan(NamedTuple):
     before: Mapping[str, str | None] = {}
     reserved: int | None = None
     cap: str | None = None
-    guard: Guard = "warn"
+    guard: Guard = "keep"
+    orders: str = ""
     seated: str | None = None
     position: int = 0
 

@@ -1,6 +1,5 @@
 """Putting this process under a new plan: by a commit if that is in time, or else by a respawn."""
 
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ from devsel._config.settings import Settings
 from devsel._os.environ import Changes, Environment
 from devsel._plan import handover
 from devsel._plan.plan import Plan
+from devsel._process.reused import retire_idle_workers
 from devsel._process.state import State, commit
 from devsel._resolver.acquire import acquire
 from devsel._resolver.machine import Machine
@@ -19,8 +19,6 @@ from devsel.backends import _runtimes, _visit
 
 if TYPE_CHECKING:
     from devsel._process.calls import UseCall
-
-_REUSED = {"joblib": "joblib.externals.loky.reusable_executor", "loky": "loky.reusable_executor"}
 
 
 def apply(request: Request, state: State, machine: Machine, call: "UseCall | None") -> Plan:
@@ -39,8 +37,6 @@ def apply(request: Request, state: State, machine: Machine, call: "UseCall | Non
         if why_too_late:
             from devsel._process.respawn import respawn
 
-            if call:  # The present guard stays until the second life reaches this use().
-                variables[notes.GUARD] = env.get(notes.GUARD)
             respawn(after, variables, why_too_late, grant)  # It never returns.
         cpus = handover.cpus_for(plan, request.settings)
         grant.log()
@@ -49,6 +45,8 @@ def apply(request: Request, state: State, machine: Machine, call: "UseCall | Non
         backends = machine.inventory.involved(plan.devices) if plan.hides or plan.changes else []
         interrupts.check()
     commit(after, variables, cpus=cpus, in_time_for=backends)  # The state now owns the claim.
+    if _moves(plan, machine):
+        retire_idle_workers()
     return plan
 
 
@@ -70,6 +68,9 @@ def _variables_to_write(plan: Plan, machine: Machine) -> Changes:
     variables = handover.variables_for(plan)
     if plan.hides:
         return variables
+    if _moves(plan, machine):  # It undoes an earlier use(), and that call's guard with it.
+        guarded = handover.guarding(plan)
+        variables |= {name: machine.arrival_env.get(name) for name in guarded}
     # Nothing is hidden, so a record is written only for two reasons: to tell children what a pick
     # came to, or to replace an earlier record.
     if not plan.owner.has_pick and notes.RECORD not in machine.current_env:
@@ -78,6 +79,11 @@ def _variables_to_write(plan: Plan, machine: Machine) -> Changes:
     if machine.inherited and not machine.rank:
         variables["DEVSEL"] = machine.inherited.child_selector
     return variables
+
+
+def _moves(plan: Plan, machine: Machine) -> bool:
+    env = machine.current_env
+    return any(env.get(name) != value for name, value in plan.backend_variables.items())
 
 
 def _why_too_late(plan: Plan, machine: Machine) -> str | None:
@@ -91,12 +97,7 @@ def _why_too_late(plan: Plan, machine: Machine) -> str | None:
 
 
 def _warnings(plan: Plan, state: State, machine: Machine) -> Iterator[str]:
-    moves = any(
-        machine.current_env.get(name) != value for name, value in plan.backend_variables.items()
-    )
-    if moves:
-        yield from _workers_out_of_reach()
-    # The program may have overwritten the variables that DEVSEL or a parent gave it.
+    # Unless the guard keeps, the program may have overwritten what DEVSEL or a parent gave it.
     overwritten = state.plan if not state.has_chosen and not machine.inherited else None
     if overwritten and overwritten.hides:
         outside = [d for d in plan.devices if d not in overwritten.devices and d.backend != "cpu"]
@@ -105,23 +106,4 @@ def _warnings(plan: Plan, state: State, machine: Machine) -> Iterator[str]:
                 f"this process was given {listed(overwritten.devices)}, but has since changed the "
                 f"visible devices by hand, and now gets {listed(d.pci or d for d in outside)} "
                 "from outside that."
-            )
-
-
-def _workers_out_of_reach() -> Iterator[str]:
-    """A warning for each library whose processes run already, and will be given later work."""
-    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
-    if getattr(server, "_forkserver_pid", None) is not None:
-        yield (
-            "multiprocessing's fork server is already running, so its new children do not get this "
-            "selection. Select before the first of them, or use the spawn start method."
-        )
-    for library, name in _REUSED.items():
-        module = sys.modules.get(name)
-        storage = getattr(module, "_executor_storage", None)  # Newer ones keep one for each thread.
-        executor = getattr(storage, "executor", None) or getattr(module, "_executor", None)
-        if getattr(executor, "_processes", None):
-            yield (
-                f"{library} will reuse workers that do not have this selection. Select before "
-                f"starting them, or end them with {name}.get_reusable_executor().shutdown()."
             )

@@ -4,6 +4,7 @@ import os
 import select
 import stat
 import sys
+from types import FrameType
 from typing import Literal
 
 
@@ -47,6 +48,14 @@ def working_directory() -> str | None:
         return None
 
 
+def is_inside_the_hook() -> bool:
+    frame: FrameType | None = sys._getframe()  # noqa: SLF001 (Python documents it.)
+    while frame and frame.f_globals.get("__name__") != "_devsel_hook":
+        frame = frame.f_back
+    return frame is not None
+
+
+IS_BEFORE_THE_PROGRAM = is_inside_the_hook()
 PID = os.getpid()
 DIRECTORY = working_directory()
 STREAMS = [file_behind(descriptor) for descriptor in range(3)]

@@ -27,18 +27,11 @@ _MOST_CALLS = 64  # They travel in a variable, whose size is limited.
 
 
 class UseCall:
-    """One call of use().
+    """One call of use()."""
 
-    A program that chooses for itself may change its mind, so its call ends the guard. A call that
-    `keeps_the_guard` is made for the program by a tool, such as pytest's plugin.
-    """
-
-    def __init__(
-        self, value: object, env: Environment, *, hide: bool, keeps_the_guard: bool
-    ) -> None:
+    def __init__(self, value: object, env: Environment, *, hide: bool) -> None:
         self._env = env
         self._hide = hide
-        self._ends_the_guard = not keeps_the_guard and (value is not None or notes.GUARD not in env)
         self._site = _report.call_site()
         self._key = self._site, None if hide else _checksum(value)
         self._ancestors = codec.read(env, notes.CALLS, _decode) or {}
@@ -75,8 +68,6 @@ class UseCall:
 
     def add_to(self, plan: Plan, state: State, variables: Changes) -> tuple[State, Changes]:
         """The state and the variables to commit, with this call and its result added to them."""
-        if self._ends_the_guard:
-            variables = variables | {notes.GUARD: None}
         calls = dict(state.calls)
         gave = [] if self._hide else [identity(device) for device in plan.devices]
         if calls.get(self._key, gave) != gave:

@@ -12,6 +12,8 @@ from typing import Any
 from devsel._os import processes
 from devsel._process import beginning
 from devsel._process.state import State
+from devsel._process.written import written_files
+from devsel._text import quoted
 from devsel.backends._visit import DRIVER_THREAD
 
 Hazard = tuple[str, str]  # What stands in the way, and the way out.
@@ -44,7 +46,7 @@ _HOSTS = {
 
 
 def first(state: State, respawn: bool | None) -> Hazard | None:
-    """The first reason not to respawn, if any. `respawn=True` skips threads, children and stdin."""
+    """The first reason not to respawn, if any. `respawn=True` skips the possible ones."""
     if sys.platform == "win32":
         return "Windows cannot restart a process in place", _SELECT_EARLIER
     return next(_certain(state, respawn), None) or (None if respawn else next(_possible(), None))
@@ -91,8 +93,11 @@ def _possible() -> Iterator[Hazard]:
         yield "a restart would end its other threads", _WAIVE
     if _has_children():
         yield "a restart would start its child processes twice", _WAIVE
-    if _stdin_was_read():
-        yield "it has read from stdin, and a restart could not read that again", _WAIVE
+    if _stdin_may_have_been_read():
+        fix = f"{_WAIVE} If the program takes no input, start it with < /dev/null."
+        yield "it may have read from stdin, and a restart could not read that again", fix
+    for path in written_files():
+        yield f"a restart would repeat what it has written to {quoted(path)}", _WAIVE
 
 
 def _innermost_frames() -> dict[int, types.FrameType]:
@@ -133,18 +138,17 @@ def _has_children() -> bool:
     return True
 
 
-def _stdin_was_read() -> bool:
-    if beginning.STDIN_OFFSET is not None:
-        # A file is rewound to where it stood when devsel was imported. That is too late only if the
-        # program itself had read from it by then.
-        return beginning.STDIN_OFFSET > 0 and (_is_buffered() or _mentions_stdin())
+def _stdin_may_have_been_read() -> bool:
+    """What stdin has lost before devsel was imported, a module of the program may have taken."""
+    if beginning.STDIN_OFFSET is not None:  # A file is rewound to where it stood then.
+        return beginning.STDIN_OFFSET > 0 and not beginning.IS_BEFORE_THE_PROGRAM
     if (pipe := beginning.stdin_pipe()) is None:
         return False
     if _is_buffered() or (beginning.STDIN_PIPE == "data" and pipe != "data"):
         return True
-    # A drained pipe looks just like the empty one that srun or CI gives. So it counts as read only
-    # if the program's code mentions stdin.
-    return pipe == "ended" and _mentions_stdin()
+    # A drained pipe looks just like one that has always been empty.
+    was_always_empty = beginning.IS_BEFORE_THE_PROGRAM and beginning.STDIN_PIPE == "ended"
+    return pipe == "ended" and not was_always_empty
 
 
 def _is_buffered() -> bool:
@@ -165,12 +169,3 @@ def _is_buffered() -> bool:
         os.dup2(real, 0)
         os.close(real)
         os.close(empty)
-
-
-def _mentions_stdin() -> bool:
-    def mentions(code: types.CodeType) -> bool:
-        inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-        return not {"stdin", "fileinput"}.isdisjoint(code.co_names) or any(map(mentions, inner))
-
-    programs = (f for f in _frames() if not f.f_globals.get("__name__", "").startswith("devsel."))
-    return any(mentions(frame.f_code) for frame in programs)

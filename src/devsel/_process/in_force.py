@@ -8,7 +8,7 @@ from devsel._cluster.ranks import Rank, local_rank, sharing_warning
 from devsel._config.settings import Settings
 from devsel._os import topology
 from devsel._os.environ import Changes, Environment, no_commits, with_changes
-from devsel._plan import handover
+from devsel._plan import codec, handover, record
 from devsel._plan.plan import Plan
 from devsel._process.calls import UseCall
 from devsel._process.state import State, commit, snapshot
@@ -44,7 +44,11 @@ def go_on_under(
     if rank and plan is not found:
         _report_seat(plan, rank, settings)
     cpus = handover.cpus_for(plan, settings)
-    after, variables = call.add_to(plan, state._replace(plan=plan), _notes_for(plan, found, env))
+    variables = _notes_for(plan, found, env)
+    if plan.hides and settings.guard and settings.guard != plan.guard:
+        plan = plan._replace(guard=settings.guard)
+        variables |= handover.guarding(plan) | {notes.RECORD: codec.pack(record.encode(plan))}
+    after, variables = call.add_to(plan, state._replace(plan=plan), variables)
     commit(after, variables, cpus=cpus)
     return plan
 

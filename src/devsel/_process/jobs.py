@@ -7,7 +7,7 @@ as HIP's, would go on hiding devices in the job, by numbers that now mean other 
 from _devsel_hook import notes
 from _devsel_hook.notes import Scope
 from devsel import _report
-from devsel._cluster import slurm
+from devsel._cluster.grants import by_a_scheduler
 from devsel._device import shown
 from devsel._frameworks import cap
 from devsel._os.environ import Changes, Environment, with_changes
@@ -15,8 +15,8 @@ from devsel._plan import handover, record
 from devsel._plan.plan import Plan
 from devsel._plan.record import are_shown
 from devsel._process.state import commit, snapshot
+from devsel._resolver.granted import bounds_of, scheduler_masks
 from devsel._resolver.inventory import Inventory
-from devsel._resolver.scheduled import missing_masks, scheduler_masks
 from devsel._text import listed
 from devsel.backends._masks import named_in
 from devsel.backends._registry import INSTALLED
@@ -32,7 +32,7 @@ def leave_submitters_selection() -> None:
     if left.isdisjoint(("job", "step")):
         return
     variables = _without_the_plan(plan, env) | cap.taken_back_from(env) | dict.fromkeys(_NOTES)
-    variables |= missing_masks(INSTALLED, with_changes(env, variables))
+    variables |= bounds_of(INSTALLED, with_changes(env, variables)).changes
     variables |= _masks_as_meant(with_changes(env, variables))
     if "step" in left and any(device.backend != "cpu" for device in plan.devices):
         if "machine" not in left and _fits_the_step(plan, env, with_changes(env, variables)):
@@ -46,7 +46,7 @@ def _without_the_plan(plan: Plan, env: Environment) -> Changes:
     """Take back the plan's variables. But the scheduler may have written the very same mask."""
     variables = handover.taken_back(plan, env)
     masks = scheduler_masks(Inventory(INSTALLED, env))
-    if slurm.job_id(env):  # It also says apart which GPUs it has granted, for `missing_masks`.
+    if by_a_scheduler(env):  # It also says apart which GPUs it has granted, for `bounds_of`.
         return variables | dict.fromkeys(masks.intersection(variables))
     # Only its masks tell of another scheduler's grant. So one goes only if it plainly is no grant.
     granting = {name for name in masks if named_in(env.get(name, ""))}

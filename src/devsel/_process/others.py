@@ -1,5 +1,7 @@
 """Selecting for other processes, or only to look. This process stays as it is."""
 
+from collections.abc import Sequence
+
 from devsel import _report
 from devsel._config.settings import Settings
 from devsel._process.state import snapshot
@@ -10,12 +12,12 @@ from devsel._text import quoted
 from devsel.backends._visit import Visit
 
 
-def grant_for_others(request: Request) -> Grant:
+def grant_for_others(request: Request, command: Sequence[str] | None = None) -> Grant:
     """Acquire and report. The caller must release the grant, unless the request only looks."""
     grant = None
     try:
         with Visit():
-            grant = acquire(request, machine_for_others())
+            grant = acquire(request, machine_for_others(command))
             _report.warn(grant.warnings)
             grant.log()
         return grant
@@ -33,10 +35,10 @@ def grant_for_workers(
     return grant_for_others(request._replace(devices_each=devices_each, jobs_per_device=per_device))
 
 
-def machine_for_others() -> Machine:
+def machine_for_others(command: Sequence[str] | None = None) -> Machine:
     """The machine for a call that leaves this process as it is, and so cannot apply a DEVSEL."""
     state, env = snapshot()
     if text := state.pending_selector(env):
         late = f"DEVSEL was set to {quoted(text)} after `import devsel`, so this call ignores it."
         _report.warn([f"{late} Call devsel.use() first, which applies it."])
-    return state.machine(env)
+    return state.machine(env, command)

@@ -58,8 +58,8 @@ class State(NamedTuple):
             return self.plan
         return confirmed_plan(INSTALLED, env)
 
-    def machine(self, env: Environment) -> Machine:
-        return Machine(env, baseline=self.baseline, claim_of_use=self.claim_of_use)
+    def machine(self, env: Environment, command: Sequence[str] | None = None) -> Machine:
+        return Machine(env, baseline=self.baseline, claim_of_use=self.claim_of_use, command=command)
 
     def pending_selector(self, env: Environment) -> str | None:
         """A DEVSEL that this process has still to apply."""
@@ -133,7 +133,7 @@ def commit(
     with no_commits(), indivisible:
         if notes.GUARD in variables:
             variables = handover.with_the_hook(variables, os.environ)
-        guard.write_unjudged(variables)
+        guard.write_unjudged(variables, has_chosen=state.has_chosen)
         if in_time_for:
             _runtimes.settle(in_time_for, os.environ.copy())
         replaced, _this().state = _this().state.claim_of_use, state

@@ -20,18 +20,13 @@ from devsel._selector.terms import Selector
 from devsel.backends._visit import Visit
 
 
-def use_in_this_process(
-    value: object, default: object, settings: Settings, *, hide: bool, keeps_the_guard: bool = False
-) -> Plan:
+def use_in_this_process(value: object, default: object, settings: Settings, *, hide: bool) -> Plan:
     with Visit(), Turn():
         state, env = snapshot()
         if state.pending_selector(env):  # The program has set DEVSEL since it imported devsel.
             apply_devsel(state, env, settings)
             state, env = snapshot()
-        machine, call = (
-            state.machine(env),
-            UseCall(value, env, hide=hide, keeps_the_guard=keeps_the_guard),
-        )
+        machine, call = state.machine(env), UseCall(value, env, hide=hide)
         if call.is_imported_again():
             return call.answer_as_in_parent(current(), settings, machine)
 

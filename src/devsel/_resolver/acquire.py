@@ -19,7 +19,7 @@ from devsel._resolver.picker import Picker
 from devsel._resolver.planning import plans_for
 from devsel._resolver.request import Request
 from devsel._selector.match import refuse_overlap
-from devsel._selector.terms import Choice, Selector
+from devsel._selector.terms import CPU_OF_AUTO, Choice, Selector
 from devsel.backends import _visit
 from devsel.backends._visit import Visit
 
@@ -121,6 +121,8 @@ def _attempt_each(
 ) -> tuple[Met | None, list[Failure]]:
     failures: list[Failure] = []
     for choice in choices:
+        if choice is CPU_OF_AUTO and _busy_among(failures[-1:]):  # The GPUs are merely full.
+            continue
         try:
             if isinstance(result := _attempt(choice, picker, request, machine), Met):
                 return result, failures

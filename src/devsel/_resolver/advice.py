@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from _devsel_hook.notes import Scope
 from devsel._cluster.ranks import Rank, sharing_warning
 from devsel._device import Device, by_backend, shown
 from devsel._errors import NoDeviceError
@@ -13,7 +12,6 @@ from devsel._resolver.machine import Machine
 from devsel._selector.match import Match, Numbering
 from devsel._selector.terms import Selector, Term, spell
 from devsel._text import listed, printable, quoted
-from devsel.backends._torch import torch_vendor
 
 _MOST_EXPLAINED = 16  # choices
 
@@ -40,25 +38,26 @@ def warnings_about(
         )
     if machine.inherited is None:  # Or else the selection that made it has given these.
         yield from inventory.mask_warnings()
-        if Scope.of(inventory.env).ids:
-            from devsel._resolver.scheduled import doubts
-
-            yield from map(". ".join, doubts(by_backend(devices), inventory))
+        doubts = machine.bounds.doubts
+        yield from (". ".join(doubts[name]) for name in by_backend(devices) if name in doubts)
+    overruled = machine.bounds.warnings
+    yield from (overruled[name] for name in by_backend(devices) if name in overruled)
     if rank:
         yield from _on_sharing(met, rank, machine)
-    yield from _on_falling_back(selector, devices[0], passed_over, inventory)
+    yield from _on_falling_back(selector, devices[0], passed_over, machine)
     if preferences := machine.preferences_if_read:
         yield from preferences.warnings
     for verdict in met.verdicts:
         yield from _on_the_devices(verdict.match, share_of(verdict, rank), inventory)
-        yield from _on_the_vendor(verdict.match, inventory)
+        yield from _on_the_vendor(verdict.match, machine)
     yield from met.warnings
 
 
 def _on_falling_back(
-    selector: Selector, used: Device, passed_over: list[Failure], inventory: Inventory
+    selector: Selector, used: Device, passed_over: list[Failure], machine: Machine
 ) -> Iterator[str]:
     """Going on to a later choice is right, but not in silence if the user would be surprised."""
+    inventory = machine.inventory
     for fault in inventory.faults(inventory.backends_meant_by(_terms(passed_over))):
         yield f"using {used}, but {fault}"
     if not (selector.has_auto and passed_over and used.backend == "cpu"):
@@ -66,6 +65,8 @@ def _on_falling_back(
     unused = _accelerators(inventory.accelerators, inventory)
     if _accelerators(inventory.gpu_backends(), inventory):
         yield f"using cpu, although there are GPUs: {in_words(passed_over[-1])}"
+    elif machine.bounds.remarks:
+        yield from (f"using cpu, since {remark}" for remark in machine.bounds.remarks.values())
     elif unused:
         yield (
             f"using cpu, although the allocation holds {_describe(unused)}. auto takes only GPUs, "
@@ -90,13 +91,13 @@ def _on_the_devices(match: Match, taken: list[Device], inventory: Inventory) -> 
             )
 
 
-def _on_the_vendor(match: Match, inventory: Inventory) -> Iterator[str]:
+def _on_the_vendor(match: Match, machine: Machine) -> Iterator[str]:
     """A warning if a filter has led `gpu` away from the only vendor that torch can use."""
     term = match.term
     if term.backend != "gpu" or not term.names_hardware or term.which or term.set_name:
         return
-    built_for = torch_vendor() or "cpu"
-    if built_for not in ("cpu", match.backend) and inventory.first_with_a_gpu([built_for]):
+    built_for = machine.torch.vendor if machine.torch else "cpu"
+    if built_for not in ("cpu", match.backend) and machine.inventory.first_with_a_gpu([built_for]):
         yield (
             f"{match.term} has come to {match.backend}, but torch was built for {built_for}. "
             f"Write {match.backend} or {built_for} in place of gpu, to say which you mean."
@@ -115,7 +116,8 @@ def _advice(terms: list[Term], machine: Machine) -> Iterator[str]:
     found = _accelerators(list(dict.fromkeys([*asked, *inventory.accelerators])), inventory)
     yield f"The allocation holds {_describe(found)}." if found else "There is no accelerator."
     for name in asked:
-        yield from _what_hides(name, inventory)
+        remark = machine.bounds.remarks.get(name)
+        yield from [remark] if remark else _what_hides(name, inventory)
     with_devices = dict.fromkeys(device.backend for device in found)
     vendors = [name for name in with_devices if name in inventory.gpu_backends()]
     if len(vendors) > 1:

@@ -1,9 +1,9 @@
 """The machine, as one process sees it."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from _devsel_hook import notes
-from _devsel_hook.notes import Scope
 from devsel._claims.claim import Claim
 from devsel._claims.ledger import Ledger
 from devsel._cluster.ranks import Rank, local_rank
@@ -12,13 +12,14 @@ from devsel._os.environ import Environment, with_changes
 from devsel._plan import codec
 from devsel._plan.plan import Plan
 from devsel._plan.record import confirmed_plan
+from devsel._resolver.granted import bounds_of
 from devsel._resolver.inventory import Inventory
 from devsel._resolver.preferences import Preferences
 from devsel._resolver.request import Request
 from devsel._selector.match import Match, match_term
 from devsel._selector.terms import Term
+from devsel.backends import _torch
 from devsel.backends._registry import INSTALLED, Backends
-from devsel.backends._torch import torch_vendor
 
 
 class Machine:
@@ -27,10 +28,12 @@ class Machine:
     current_env:   the environment as it is now.
     arrival_env:   the environment as it was before this process's first use(), which is
                    `current_env` with the `baseline` put back.
-    numbering_env: the same, with any mask that Slurm has left out. `cuda:1` is its second device.
+    bounds:        what it takes to keep that inside what a scheduler or a container has granted.
+    numbering_env: the same, within those bounds. `cuda:1` is its second device.
     inventory:     the devices that `numbering_env` shows. They are called the allocation.
     inherited:     the plan with which DEVSEL or a parent made that allocation, if one did.
     claim_of_use:  the claim of this process's last use().
+    command:       the one that is to run, which is empty if unknown. None for this very Python.
     """
 
     def __init__(
@@ -40,16 +43,33 @@ class Machine:
         *,
         baseline: Mapping[str, str | None] | None = None,
         claim_of_use: Claim | None = None,
+        command: Sequence[str] | None = None,
     ) -> None:
         self.backends = backends
         self.current_env = env
         self.arrival_env = with_changes(env, baseline or {})
-        self.numbering_env = _with_slurms_missing_masks(backends, self.arrival_env)
+        self.bounds = bounds_of(backends, self.arrival_env)
+        self.numbering_env = with_changes(self.arrival_env, self.bounds.changes)
         self.inventory = Inventory(backends, self.numbering_env)
         self.preferences_if_read: Preferences | None = None
         self.inherited = confirmed_plan(backends, self.numbering_env)
         self.rank = _owning(self.inherited, local_rank(self.numbering_env))
         self.claim_of_use = claim_of_use
+        self.command = command
+
+    @cached_property
+    def torch(self) -> _torch.Build | None:
+        """The torch that the job would import."""
+        if self.command is None:
+            return _torch.installed()
+        from devsel._os import pythons
+
+        named = pythons.named_by(self.command, self.current_env)
+        python = named or pythons.on_the_path(self.current_env)
+        if python is None or pythons.is_this_one(python):
+            return _torch.installed()
+        found = _torch.first_on(pythons.search_path_of(python, self.current_env))
+        return found if named else found or _torch.installed()
 
     # Its devices
 
@@ -60,7 +80,7 @@ class Machine:
 
     def preferences(self) -> Preferences:
         if self.preferences_if_read is None:
-            self.preferences_if_read = Preferences(self.inventory)
+            self.preferences_if_read = Preferences(self.inventory, self.torch)
         return self.preferences_if_read
 
     def backend_for(self, term: Term) -> str | None:
@@ -73,7 +93,7 @@ class Machine:
         if len(names) > 1 and term.names_hardware:  # That may tell the vendor by itself.
             names = [name for name in names if self.can_match(term._replace(backend=name))] or names
         if len(names) > 1:
-            built_for = torch_vendor()
+            built_for = self.torch and self.torch.vendor
             names.sort(key=lambda name: name != built_for)
             if term.leaves_the_choice and not term.has_numbers:
                 preferred = self.preferences().vendor_to_pick_from(names)
@@ -135,11 +155,3 @@ def _owning(plan: Plan | None, rank: Rank | None) -> Rank | None:
     if rank and plan and plan.is_private_to(rank.tag):
         return rank._replace(has_own_devices=True)
     return rank
-
-
-def _with_slurms_missing_masks(backends: Backends, env: Environment) -> Environment:
-    if not Scope.of(env).ids:
-        return env
-    from devsel._resolver.scheduled import missing_masks
-
-    return with_changes(env, missing_masks(backends, env))

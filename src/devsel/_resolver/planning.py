@@ -13,13 +13,14 @@ from devsel._os.environ import Changes, Environment, is_writable, with_changes
 from devsel._plan import handover, record
 from devsel._plan.plan import Hiding, Owner, Plan
 from devsel._resolver.attempt import Met
+from devsel._resolver.guarding import orders_for
 from devsel._resolver.inventory import Inventory
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request
 from devsel._selector.match import Verdict
 from devsel._selector.terms import Selector, Term
 from devsel._text import counted, is_number, listed
-from devsel.backends import _runtimes, _torch
+from devsel.backends import _runtimes
 from devsel.backends._base import Backend
 from devsel.backends._runtimes import JAX_RANK_DEVICES
 from devsel.backends._torch import TORCH_MISCOUNTS
@@ -31,6 +32,7 @@ class _View:
     visible: for each chosen backend, all the devices that its runtime shows, in its order.
     written: the variables that select and hide.
     env:     the environment from which every other variable takes its value.
+    orders:  the guard's records.
     """
 
     def __init__(
@@ -40,12 +42,14 @@ class _View:
         written: Changes,
         env: Environment,
         layer: Hiding,
+        orders: str = "",
     ) -> None:
         self.devices = devices
         self.visible = visible
         self.written = written
         self.env = env
         self.layer = layer
+        self.orders = orders
 
 
 def plans_for(selector: Selector, met: Met, request: Request, machine: Machine) -> tuple[Plan, ...]:
@@ -98,18 +102,20 @@ def _hidden(devices: list[Device], settings: Settings, machine: Machine) -> _Vie
         for name, own in by_backend(devices).items()
     }
     ordered = [device for own in visible.values() for device in own]
-    written = None if settings.is_layer_given else _as_torch_needs(ordered, machine.inventory)
-    written = written or _showing_only(ordered, settings.layer, machine.inventory)
-    return _View(ordered, visible, written, env, settings.layer)
+    written = None if settings.is_layer_given else _as_torch_needs(ordered, machine)
+    layer: Layer = "driver" if written else settings.layer
+    written = written or _showing_only(ordered, layer, machine.inventory)
+    orders = orders_for(visible, written, layer, machine.inventory)
+    return _View(ordered, visible, written, env, settings.layer, orders)
 
 
-def _as_torch_needs(devices: list[Device], inventory: Inventory) -> Changes | None:
+def _as_torch_needs(devices: list[Device], machine: Machine) -> Changes | None:
     """The driver layer's variables, if the installed torch needs them and they can be had."""
     if not any(device.backend == TORCH_MISCOUNTS for device in devices):
         return None
     try:
-        is_needed = (torch := _torch.installed()) and torch.counts_by_driver_layer()
-        return _showing_only(devices, "driver", inventory) if is_needed else None
+        is_needed = machine.torch and machine.torch.counts_by_driver_layer()
+        return _showing_only(devices, "driver", machine.inventory) if is_needed else None
     except NoDeviceError:
         return None
 
@@ -199,7 +205,8 @@ def _plan(
         reserved=min(reserved.values(), default=None),
         cap=note,
         owner=owner,
-        guard=request.settings.guard or _default_guard(met, request, machine),
+        guard=request.settings.guard or _default_guard(machine),
+        orders=view.orders,
         job=Scope.of(machine.arrival_env).ids,
         before=_before_any_selection(variables, machine),
     )
@@ -233,9 +240,11 @@ def _cap(
     names = dict(zip(view.devices, torch_names, strict=True))
     totals = {device: machine.inventory.memory_of(device) for device in reserved}
     is_distributed = len(reserved) > 1 or machine.rank is not None
-    return cap.for_reservation(
+    changes, note, warnings = cap.for_reservation(
         reserved, totals, names, env, with_variables=sees_no_other, is_distributed=is_distributed
     )
+    met.warnings += warnings
+    return changes, note
 
 
 def _variables_for_jax(view: _View, owner: Owner, rank: Rank | None) -> Changes:
@@ -251,12 +260,10 @@ def _variables_for_jax(view: _View, owner: Owner, rank: Rank | None) -> Changes:
     return {JAX_RANK_DEVICES: str(rank.position_among(count))} if rank.number >= count else {}
 
 
-def _default_guard(met: Met, request: Request, machine: Machine) -> Guard:
-    """For a job that has a right to its cards, running elsewhere is plainly wrong."""
-    if any(request.locking_of(verdict.match.term) == "required" for verdict in met.verdicts):
-        return "keep"
+def _default_guard(machine: Machine) -> Guard:
+    """A selection inside another is guarded as that one is."""
     outer = record.plan_in_scope(machine.arrival_env)
-    return outer.guard if outer else "warn"
+    return outer.guard if outer else "keep"
 
 
 def _before_any_selection(names: Iterable[str], machine: Machine) -> Changes:

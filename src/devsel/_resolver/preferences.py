@@ -23,13 +23,13 @@ class Preferences:
     warnings: about their unknown keys.
     """
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, torch: _torch.Build | None) -> None:
         self.files = configuration_files(inventory.env)
         self.avoid: list[Clause] = []
         self.sets: dict[str, Clause] = {}
         self.warnings: list[str] = []
         self._inventory = inventory
-        self._torch = _torch.installed()
+        self._torch = torch
         for path in self.files:
             from devsel._config.file import File
 

@@ -58,7 +58,7 @@ def pick(match: Match, facts: Facts) -> Verdict:
     fit = [device for device, objection in objections.items() if objection is None]
     if term.pick == "reserve" and match.backend != "cpu":
         fit = _spread(fit, facts)
-    elif takes_the_first_idle(match):
+    elif term.pick == "free":
         fit = [device for device in in_order_of_preference(match) if device in fit]
     elif term.locking:
         fit.sort(key=lambda device: _least_shared_first(device, facts))
@@ -82,7 +82,7 @@ def pick(match: Match, facts: Facts) -> Verdict:
 
 
 def takes_the_first_idle(match: Match) -> bool:
-    """Several devices are chosen by their links and their free memory, and one is not."""
+    """Several devices are also chosen by their links, so all of those have to be measured."""
     return match.term.pick == "free" and match.most == 1
 
 
@@ -216,7 +216,7 @@ def _merits(match: Match, device: Device, facts: Facts) -> str:
 
 
 def _best_connected(devices: list[Device], count: int, facts: Facts) -> list[Device]:
-    """The set with the most linked pairs, then the most pairs on one NUMA node, then the freest.
+    """The set with the most linked pairs, then the most pairs on one NUMA node, then the first.
 
     A set is grown from each device in turn. That finds every island and fully linked group,
     which is how these machines are built, without trying each of the combinations.

@@ -99,6 +99,7 @@ class Term(NamedTuple):
 
 
 Choice: TypeAlias = tuple[Term, ...]  # Terms that must all be met, such as `cuda:0;xpu:1`.
+CPU_OF_AUTO: Choice = (Term("cpu"),)  # It is known by its identity, unlike a written `cpu`.
 
 
 class Selector:
@@ -127,7 +128,7 @@ class Selector:
             if (term := choice[0]).backend == "auto":
                 pick = term.pick or (None if is_rank else "best")
                 gpu = term._replace(backend="gpu", pick=pick, from_auto=True)
-                choices += [(gpu,), (Term("cpu"),)]
+                choices += [(gpu,), CPU_OF_AUTO]
             else:
                 choices.append(choice)
         return Selector(tuple(choices))

@@ -28,6 +28,8 @@ class Backend:
     is_gpu: bool = False
     #: The variable into which schedulers such as Slurm write a job's devices, if any.
     scheduler_mask: str | None = None
+    #: The variable in which a container's engine names the cards that it has granted, if any.
+    container_mask: str | None = None
     #: What JAX's plugins call this backend, if that is not `name`.
     jax_platforms: tuple[str, ...] = ()
     #: What SYCL, and so dpctl, calls this backend, if it has it.
@@ -96,6 +98,28 @@ class Backend:
                 "select inside it."
             )
         return []
+
+    # Guarding
+
+    def mask_entries(
+        self, devices: Sequence[Device], env: Environment, layer: Layer
+    ) -> dict[str, list[str]]:
+        """How the runtime's mask spells each of `devices`, once they are selected.
+
+        The driver's mask comes before it, if there is one. With these, a program's own value for
+        either chooses among `devices`.
+        """
+        selecting = self.select(devices, env, layer)
+        lists = {name: (selecting.get(name) or "").split(",") for name in self.hide(env)}
+        fitting = [n for n, entries in lists.items() if len(entries) == len(devices) and entries[0]]
+        return {name: lists[name] for name in fitting[:1]}
+
+    def numbering_variables(self, devices: Sequence[Device], env: Environment) -> Changes:
+        """Those that could make the entries mean other devices. The guard keeps them as they are.
+
+        Each comes with a value that means the same as leaving it unset, or None if there is none.
+        """
+        return dict.fromkeys(self.variables)
 
     # What the runtime shows
 

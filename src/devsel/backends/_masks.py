@@ -4,6 +4,9 @@ from devsel._errors import Finding
 from devsel._os.environ import Environment
 from devsel._text import C_SPACE, counted, is_number, quoted
 
+# Scripts and launchers write this one and read it back, whatever vendor's cards they run on.
+COMMON_MASK = "CUDA_VISIBLE_DEVICES"
+
 _NOTHING = ("", "-1", "none", "nodevfiles", "void", "cpu")
 _LITTER = C_SPACE + "'\"[]()"  # What a shell, YAML or `str(list)` leaves around an entry.
 

@@ -14,8 +14,6 @@ from devsel._text import is_number
 TORCH_BUILDS = {"hip": "rocm", "cuda": "cuda", "xpu": "xpu"}
 # The backend whose newer builds of torch count devices by the driver's variable alone.
 TORCH_MISCOUNTS = "xpu"
-# The one variable with which torchrun's --virtual-local-rank tells ranks apart.
-TORCHRUN_MASK = "CUDA_VISIBLE_DEVICES"
 _OLDEST_CAPABILITY = {"11": 35, "12": 50, "13": 75}  # That each CUDA toolkit can compile for.
 
 
@@ -77,10 +75,12 @@ class Build:
 def installed() -> Build | None:
     """The torch that this process has imported, or else the one that it would import."""
     if path := getattr(sys.modules.get("torch.version"), "__file__", None):
-        folders = [os.path.dirname(path)]
-    else:
-        folders = [os.path.join(folder, "torch") for folder in sys.path if isinstance(folder, str)]
-    for folder in folders:
+        return first_on([os.path.dirname(os.path.dirname(path))])
+    return first_on(folder for folder in sys.path if isinstance(folder, str))
+
+
+def first_on(search_path: Iterable[str]) -> Build | None:
+    for folder in (os.path.join(each, "torch") for each in search_path):
         if version_file := files.read(os.path.join(folder, "version.py")):
             return Build(folder, version_file)
     return None

@@ -77,9 +77,8 @@ def _grant(selector: str, workers: int) -> Grant:
 
 
 def _narrow_this_process(selector: object) -> None:
-    """The tests did not make this choice themselves, so it is guarded, unlike their own use()."""
     settings = Settings(environment(), respawn=False)
-    use_in_this_process(selector, None, settings, hide=True, keeps_the_guard=True)
+    use_in_this_process(selector, None, settings, hide=True)
 
 
 @contextlib.contextmanager

@@ -43,7 +43,17 @@ class Rocm(Backend):
         return {HIP: ",".join(entry[2] for entry in entries), ALIAS: None}
 
     def hide(self, env: Environment) -> Changes:
-        return {HIP: "-1" if WINDOWS else ""}
+        # Windows drops an empty variable, and the early releases of HIP 5 ignore one.
+        return {HIP: "-1" if WINDOWS or (has_kfd() and _has_hip_5(env)) else ""}
+
+    def mask_entries(
+        self, devices: Sequence[Device], env: Environment, layer: Layer
+    ) -> dict[str, list[str]]:
+        lower = [device.placement.entry.partition("/")[0] for device in devices]
+        return ({} if WINDOWS else {ROCR: lower}) | super().mask_entries(devices, env, layer)
+
+    def numbering_variables(self, devices: Sequence[Device], env: Environment) -> Changes:
+        return {}
 
     def started(self, env: Environment) -> bool:
         if has_kfd():
@@ -122,6 +132,14 @@ class Rocm(Backend):
         from devsel.backends._amd import numbering
 
         return numbering.prove_selection(self, device, env)
+
+
+def _has_hip_5(env: Environment) -> bool:
+    from devsel.backends._amd.probe_hip import installed_copies
+
+    library = "libamdhip64.so.5"
+    is_installed = any(path.endswith(library) for path in installed_copies(env))
+    return is_installed or files.has_library(env, library)
 
 
 def _loaded_hip() -> Any:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from devsel._config.settings import Layer
 from devsel._device import KINDS, Device, Kind, Load, Placement
@@ -58,6 +59,31 @@ class Xpu(Backend):
 
     def hide(self, env: Environment) -> Changes:
         return {MASK: "-1"}  # Empty would show every device.
+
+    def mask_entries(
+        self, devices: Sequence[Device], env: Environment, layer: Layer
+    ) -> dict[str, list[str]]:
+        from devsel.backends._intel import level_zero
+
+        masks = {}
+        with suppress(NoDeviceError):  # The driver's mask cannot name these, and stays as it is.
+            lower = [level_zero.mask_entries([device], env)[0][0] for device in devices]
+            if not any("," in entry for entry in lower):
+                masks[MASK] = lower
+        if layer == "driver":
+            return masks | {
+                SELECTOR: level_zero.selector_entries(level_zero.mask_entries(devices, env))
+            }
+        return masks | {SELECTOR: [device.placement.entry for device in devices]}
+
+    def numbering_variables(self, devices: Sequence[Device], env: Environment) -> Changes:
+        from devsel.backends._intel import level_zero
+
+        roots, variables = level_zero.roots(env), super().numbering_variables(devices, env)
+        del variables[HIERARCHY]
+        if any(root.part or root.tiles for root in roots):
+            variables[HIERARCHY] = "COMPOSITE" if any(root.tiles for root in roots) else "FLAT"
+        return variables
 
     def started(self, env: Environment) -> bool:
         if _WINDOWS:
@@ -162,6 +188,11 @@ class OpenCl(Backend):
 
     def select(self, devices: Sequence[Device], env: Environment, layer: Layer) -> Changes:
         return {SELECTOR: _opencl_term(devices)}
+
+    def mask_entries(
+        self, devices: Sequence[Device], env: Environment, layer: Layer
+    ) -> dict[str, list[str]]:
+        return {}  # Its variable is also Level Zero's.
 
     def started(self, env: Environment) -> bool:
         return any("/libur_adapter_" in path for path in files.mapped_files())

@@ -34,6 +34,7 @@ class Cuda(Backend):
     variables = (MASK, ORDER)
     is_gpu = True
     scheduler_mask = MASK
+    container_mask = CONTAINER_MASK
 
     def present(self, env: Environment) -> bool:
         return os.path.exists("/dev/nvidiactl") or files.has_library(env, NVML, LIBCUDA)
@@ -81,6 +82,13 @@ class Cuda(Backend):
     ) -> list[str]:
         return _container_arguments([d for d in chosen if d.backend == self.name], engine)
 
+    def numbering_variables(self, devices: Sequence[Device], env: Environment) -> Changes:
+        from devsel.backends._nvidia import numbering
+
+        # Scripts set the order by habit. Beside an inherited mask, it matters only on unlike cards.
+        is_harmless = MASK in env and numbering.orders_agree(env)
+        return {} if is_harmless else {ORDER: "FASTEST_FIRST"}
+
     def started(self, env: Environment) -> bool:
         if (status := _driver_status()) is None:
             return False
@@ -115,7 +123,7 @@ class Cuda(Backend):
         return [MASK] if MASK in env else []
 
     def misreadings(self, env: Environment) -> list[Finding]:
-        if env.get(MASK) in _HIDING or (MASK not in env and CONTAINER_MASK not in env):
+        if MASK not in env or env[MASK] in _HIDING:
             return []
         from devsel.backends._nvidia import numbering
 

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING
 from devsel._device import Device, Presence, replace, shown
 from devsel._errors import Finding, NoDeviceError
 from devsel._os.environ import Environment, with_changes
-from devsel._text import counted, is_number, listed, quoted
+from devsel._text import is_number, listed, quoted
 from devsel.backends._base import Backend
 from devsel.backends._nvidia import (
-    CONTAINER_MASK,
     MASK,
     ORDER,
     SEVERAL_INSTANCES,
@@ -41,6 +40,11 @@ def in_default_order(env: Environment) -> list[Device]:
     if not machine or (_current_order_is_nvmls(machine, env) and not has_unknown_order(env)):
         return [card.device for card in machine]
     return identify(ask_libcuda(env), machine)
+
+
+def orders_agree(env: Environment) -> bool:
+    """Whether both of CUDA's orders give the cards the same numbers."""
+    return _current_order_is_nvmls(cards(env), with_changes(env, {ORDER: None}))
 
 
 def ask_libcuda(env: Environment) -> "list[CudaDevice]":
@@ -181,15 +185,6 @@ def misreadings(cuda: Backend, env: Environment) -> list[Finding]:
     if env.get(MASK, "").startswith("MIG-") and inside and not inside[0].placement.part:
         finding = f"{MASK}={quoted(env[MASK])} names no MIG instance here, so CUDA ignores it"
         findings.append((finding, "Take the instance's UUID from `nvidia-smi -L`."))
-    granted = _masks.named_in(env.get(CONTAINER_MASK, ""))
-    if 0 < len(granted) < len(cards := {device.placement.card for device in inside}):
-        findings.append(
-            (
-                f"{CONTAINER_MASK}={quoted(env[CONTAINER_MASK])} grants this container "
-                f"{counted(len(granted), 'card')}, but it sees {len(cards)}",
-                f"Start it without --privileged, or set {MASK} to those cards too.",
-            )
-        )
     return findings
 
 

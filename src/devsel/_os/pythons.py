@@ -1,0 +1,83 @@
+"""Which Python a command will run, and where that Python looks for its modules."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from subprocess import DEVNULL, PIPE, SubprocessError, run
+
+from _devsel_hook.interrupts import Waiting
+from devsel._os.environ import Environment
+
+_PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
+_PATIENCE = 10  # seconds
+_LONGEST_HEAD = 512  # bytes. pip names a Python that has a long path in a script's second line.
+
+
+def named_by(command: Sequence[str], env: Environment) -> str | None:
+    """As in `python app.py`, `nohup .venv/bin/python app.py`, `torchrun …` or `uv run …`."""
+    if list(command[:2]) == ["uv", "run"]:
+        return _of_the_project(env)
+    words = [*command, *(word for program in command[:1] for word in _head_of(program, env))]
+    pythons = (word for word in words if _PYTHON.fullmatch(os.path.basename(word)))
+    return next(filter(None, (_which(python, env) for python in pythons)), None)
+
+
+def on_the_path(env: Environment) -> str | None:
+    return _which("python", env) or _which("python3", env)
+
+
+def is_this_one(python: str) -> bool:
+    """The folder tells a virtual environment's Python from the one that it links to."""
+    is_beside = os.path.dirname(os.path.abspath(python)) == os.path.dirname(sys.executable)
+    return is_beside and os.path.samefile(python, sys.executable)
+
+
+def search_path_of(python: str, env: Environment) -> list[str]:
+    """Its `sys.path`, or nothing if it does not answer. Only it knows its path files and shims."""
+    env = {name: value for name, value in env.items() if "DEVSEL" not in name}
+    question = "import os, sys; os.write(1, os.fsencode(chr(0).join(['', *sys.path])))"
+    try:
+        with Waiting():
+            answer = run(
+                [python, "-c", question],
+                env=env,
+                stdin=DEVNULL,
+                stdout=PIPE,
+                stderr=DEVNULL,
+                timeout=_PATIENCE,
+            )
+    except (OSError, SubprocessError):
+        return []
+    return os.fsdecode(answer.stdout).split("\0")[1:]
+
+
+def _which(program: str, env: Environment) -> str | None:
+    return shutil.which(program, path=env.get("PATH"))
+
+
+def _head_of(program: str, env: Environment) -> list[str]:
+    """The words with which a script names its interpreter."""
+    try:
+        with open(_which(program, env) or "", "rb") as file:
+            first, second, *_ = *os.fsdecode(file.read(_LONGEST_HEAD)).splitlines(), "", ""
+    except OSError:
+        return []
+    if not first.startswith("#!"):
+        return []
+    return re.findall(r"""[^\s'"]+""", first[2:] + (second if "exec'" in second else ""))
+
+
+def _of_the_project(env: Environment) -> str | None:
+    """That of the environment which uv keeps in this folder, or in the nearest above it."""
+    name = env.get("UV_PROJECT_ENVIRONMENT") or ".venv"
+    programs = "Scripts" if sys.platform == "win32" else "bin"
+    pythons = (os.path.join(folder, name, programs, "python") for folder in _upwards(os.getcwd()))
+    return next(filter(None, map(shutil.which, pythons)), None)
+
+
+def _upwards(folder: str) -> Iterator[str]:
+    yield folder
+    if (parent := os.path.dirname(folder)) != folder:
+        yield from _upwards(parent)
