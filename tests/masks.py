@@ -1,5 +1,9 @@
 """The vendors' variables, and programs that write them, for the tests of the guard."""
 
+import json
+from pathlib import Path
+
+TABLE = json.loads((Path(__file__).parent / "cases/guard.json").read_text())
 CVD, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 HIP, ROCR = "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 SYCL, ZE = "ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK"
@@ -14,19 +18,7 @@ MASKS = [
 FOREIGN_MASKS = [("amd-idle", CVD, ""), ("intel", CVD, ""), ("nvidia-idle", HIP, "")]
 
 
-def downloaded(host, kind, variable, prefix):
-    """The command line of a program that knows nothing of devsel, and asks for card 0."""
+def downloaded(host, variable, prefix):
+    """A script that knows nothing of devsel, asks for card 0, and reads that back."""
     end = f"os.environ[{variable!r}]; import witness; witness.report()"
-    if kind == "assigns":
-        return [host.script(f"import os\nos.environ[{variable!r}] = '{prefix}0'\n{end}")]
-    if kind == "--gpu":
-        code = f"""
-            import argparse, os
-            parser = argparse.ArgumentParser()
-            parser.add_argument("--gpu")
-            os.environ.update({variable}={prefix!r} + parser.parse_args().gpu)
-            {end}
-        """
-        return [host.script(code), "--gpu", "0"]
-    host.script(f"export {variable}={prefix}0\npython -m witness", "run.sh")
-    return [host.script("import subprocess; subprocess.run(['sh', 'run.sh'])")]
+    return host.script(f"import os\nos.environ[{variable!r}] = '{prefix}0'\n{end}")

@@ -56,6 +56,8 @@ def _take_up_selection(has_devsel: bool) -> None:
     needs_devsel = os.environ.get("DEVSEL") or "LOCAL_RANK" in os.environ or may_be_in_a_new_job
     if has_devsel and needs_devsel:
         _run_devsel()
+    elif may_be_in_a_new_job:
+        guard.leave_submitters_selection()
 
 
 def _run_devsel() -> None:

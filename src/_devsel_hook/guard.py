@@ -34,6 +34,15 @@ def start() -> bool:
     return _orders is not None
 
 
+def leave_submitters_selection() -> None:
+    """For a Python without devsel, in a scheduler's new job. devsel itself can ask the drivers."""
+    held = orders.read(os.environ)
+    if held and "job" in held.scope.left_by(os.environ):
+        undone = {v.name: v.value for v in held.given if os.environ.get(v.name) == v.selected}
+        copies = orders.for_containers(dict.fromkeys([*held.selected, *undone]))
+        environ.write({**undone, **copies, notes.GUARD: None})
+
+
 def write_unjudged(variables: Mapping[str, str | None], *, has_chosen: bool = False) -> None:
     """Write devsel's own variables. New orders replace those in force."""
     global _has_chosen

@@ -2,7 +2,7 @@
 
 They are one line of plain text, so that a program in any language can follow them. `|` parts the
 records, and a space parts the words of a record. Inside a word, `%`, `|` and the space are spelt
-`%25`, `%7C` and `%20`. docs/architecture.md has the records.
+`%25`, `%7C` and `%20`. An empty word is `%00`. docs/architecture.md has the records.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Under --cleanenv, Apptainer and Singularity pass on only the variables that have these prefixes.
 CONTAINER_PREFIXES = ("APPTAINERENV_", "SINGULARITYENV_")
 _ESCAPES = (("%", "%25"), ("|", "%7C"), (" ", "%20"))
+_EMPTY = "%00"
 
 
 class Variable:
@@ -25,7 +26,7 @@ class Variable:
 
     selected: its value in the selection, or None if it is unset there.
     value:    for a mask, the value that hides every card. For a pinned variable, the only value
-              that a program may give it.
+              that a program may give it. For a given one, its value before the selection.
     template: a mask's whole value, with `{}` in the place of its entries.
     entries:  how a mask spells each of the job's cards.
     """
@@ -65,6 +66,7 @@ class Orders:
 
     keeps:    whether the guard keeps the job on its selection, or only warns.
     pinned:   the variables that a program may not change.
+    given:    those that the selection has changed, and that a new job must not inherit.
     selected: every watched variable, as the selection has it.
     """
 
@@ -76,10 +78,13 @@ class Orders:
         self.scope = notes.Scope(machine, job)
         self.groups: list[Group] = []
         self.pinned: list[Variable] = []
+        self.given: list[Variable] = []
         self.selected: dict[str, str | None] = {}
         for role, *words in records:
             if role == "cards":
                 self.groups.append(Group(words))
+            elif role == "given":
+                self.given.append(Variable(*words))
             else:
                 self._add(role, Variable(*words))
 
@@ -129,11 +134,11 @@ def for_containers(variables: Mapping[str, str | None]) -> dict[str, str | None]
 def _escaped(word: str) -> str:
     for character, escape in _ESCAPES:
         word = word.replace(character, escape)
-    return word
+    return word or _EMPTY
 
 
 def _words(text: str) -> list[str]:
-    words = text.split(" ")
+    words = ["" if word == _EMPTY else word for word in text.split(" ")]
     for character, escape in reversed(_ESCAPES):
         words = [word.replace(escape, character) for word in words]
     return words

@@ -64,7 +64,7 @@ class Ruling:
         self._steering.update(mask.name for mask in masks)
         # A new choice replaces the program's earlier ones. It does not count inside them.
         is_new_choice = (group.driver and group.driver.name in self._changed) or any(
-            mask.name in self._changed and _entries(self.values[mask.name], mask, cards)
+            mask.name in self._changed and _entries(self._written[mask.name], mask, cards)
             for mask in masks
         )
         # To hide another vendor's cards is not to hide these.

@@ -104,7 +104,6 @@ def by_xdist(host, selector):
 class EntryPoint:
     launch: Callable
     deals: bool = False  # Whether it starts one process on each device.
-    guards: bool = True
     marks: tuple = ()
 
     def answers(self, host, selector, code, **options):
@@ -117,7 +116,7 @@ class EntryPoint:
 
 ENTRY_POINTS = {
     "DEVSEL": EntryPoint(by_variable),
-    "use": EntryPoint(by_use, guards=False),  # A program that calls it chooses for itself.
+    "use": EntryPoint(by_use),
     "claim": EntryPoint(by_claim),
     "run": EntryPoint(by_run),
     "each": EntryPoint(by_each, deals=True),
@@ -163,28 +162,38 @@ def in_a_child(host, python, code):
     return f"answer = ask({python!r}, {host.script(script, 'child.py')!r})"
 
 
-def test_the_job_has_the_selected_devices(on, entry):
-    answers = entry.answers(on("nvidia"), "cuda:5,2", "answer = witness.seen()")
-    assert answers == ([cards(2), cards(5)] if entry.deals else [cards(5, 2)])
+def test_the_job_has_the_selected_devices_and_so_has_its_clean_container(on, entry):
+    """command/test_containers.py has real Apptainer read these."""
+    copies = [f"{prefix}ENV_{CVD}" for prefix in ("APPTAINER", "SINGULARITY")]
+    code = f"answer = [witness.seen(), *map(os.getenv, {copies})]"
+    answers = entry.answers(on("nvidia"), "cuda:5,2", code)
+    dealt = [[cards(2), "2", "2"], [cards(5), "5", "5"]]
+    assert answers == (dealt if entry.deals else [[cards(5, 2), "5,2", "5,2"]])
 
 
-ASK_FOR_CARD_0 = f"os.environ[{CVD!r}] = '0'; answer = witness.seen()"
+def test_the_job_stays_inside_the_grant(on, entry):
+    host = on("nvidia")
+    host.env |= {"SGE_HGR_gpu": "6 3", CVD: "0"}
+    assert entry.answers(host, "cuda:0", "answer = witness.seen()") == [cards(6)]
+
+
+ASK_FOR_CARD_0 = f"os.environ[{CVD!r}] = '0'; os.putenv({CVD!r}, '0'); answer = witness.seen()"
 
 
 def test_the_guard_keeps_the_job_on_its_card(on, entry):
-    answers = entry.answers(on("nvidia"), "cuda:free", ASK_FOR_CARD_0)
-    assert answers == [cards(5 if entry.guards else 0)]
+    answers = entry.answers(on("nvidia"), "cuda:5", ASK_FOR_CARD_0)
+    assert answers == [cards(5)]
 
 
 def test_the_guard_reaches_a_child_without_devsel(on, entry, bare_python):
     host = on("nvidia")
-    answers = entry.answers(host, "cuda:free", in_a_child(host, bare_python, ASK_FOR_CARD_0))
-    assert answers == [cards(5 if entry.guards else 0)]
+    answers = entry.answers(host, "cuda:5", in_a_child(host, bare_python, ASK_FOR_CARD_0))
+    assert answers == [cards(5)]
 
 
 @pytest.mark.parametrize("entry", TAKING_A_COMMAND, indirect=True)
 def test_the_guard_reaches_a_job_without_devsel(on, entry, bare_python):
-    answers = entry.answers(on("nvidia"), "cuda:free", ASK_FOR_CARD_0, python=bare_python)
+    answers = entry.answers(on("nvidia"), "cuda:5", ASK_FOR_CARD_0, python=bare_python)
     assert answers == [cards(5)]
 
 
@@ -200,6 +209,7 @@ MADE_UP_TORCH = """
 """
 READ_THE_CAP = """
     import torch
+    os.environ.update(XLA_PYTHON_CLIENT_MEM_FRACTION="0.95", CUPY_GPU_MEMORY_LIMIT="90%")
     torch.cuda.start()
     answer = {
         "torch": torch.cuda.limits,

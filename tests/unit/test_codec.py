@@ -83,7 +83,7 @@ def env_with(record):
 def as_written_today(record):
     ((facts, site),) = record["_devices"]
     site = {name: value for name, value in site.items() if name != "key"} | {"kind": "gpu"}
-    return record | {"_devices": [(facts, site)]}
+    return record | {"_devices": [(facts, site)], "_orders": ""}
 
 
 def test_the_released_record_is_read_and_written_again_whole():

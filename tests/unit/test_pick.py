@@ -58,8 +58,9 @@ def test_free_takes_only_an_idle_card_that_nobody_has_a_right_to(load, obstacle,
     [
         ("free", "1"),
         ("3,2,1,free", "2"),
-        ("free,count=2", "2 1"),
-        ("free,count=all", "2 1"),
+        ("free,count=2", "1 2"),
+        ("free,count=all", "1 2"),
+        ("3,2,1,free,count=2", "2 1"),
         ("free,count=3", ""),
         ("best,count=3", "2 1 3"),
         ("mem=60G", "1 2 3"),
@@ -67,7 +68,9 @@ def test_free_takes_only_an_idle_card_that_nobody_has_a_right_to(load, obstacle,
         ("mem=100G", ""),
     ],
 )
-def test_picks_list_the_freest_first_and_take_all_or_nothing(items, taken):
+def test_free_keeps_the_order_best_lists_the_freest_first_and_both_take_all_or_nothing(
+    items, taken
+):
     facts = facts_of([using(90), using(5), using(1), using(30)])
     assert names(picked(items, facts).taken) == taken.split()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from devsel._cluster import slurm
+from devsel._cluster import scontrol, slurm
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_GPUS_ON_NODE": "2"}
 
@@ -46,3 +46,20 @@ def test_only_numbers_of_this_job_and_this_node_count(env, numbers):
 )
 def test_only_the_gpu_term_says_whether_a_task_has_its_own(env, is_own):
     assert slurm.gives_each_task_its_own(JOB | env) == is_own
+
+
+REPORT = """JobId=70 ArrayJobId=7 JobName=a Nodes=n9 CPU_IDs=1 GRES=gpu:1(IDX:7)
+     Nodes=n1 CPU_IDs=1 Mem=0 GRES=gpu:1(IDX:5)
+
+JobId=7 ArrayJobId=7 JobName=a
+   JOB_GRES=gpu:6
+     Nodes=n[1-2] CPU_IDs=0-3 Mem=0 GRES=nic:1(IDX:1),gpu:a100:2(IDX:0,2),gpu:t4:2(IDX:6-7)
+     Nodes=n3 CPU_IDs=0 Mem=0 GRES_IDX=gpu(IDX:1)
+     Nodes=n4 CPU_IDs=0 Mem=0 GRES=
+"""
+
+
+def test_only_the_gpus_of_this_job_are_read_from_the_controllers_report():
+    resources = scontrol.resources_by_nodes(REPORT, "7")
+    numbers = {nodes: scontrol.numbers_in(text) for nodes, text in resources.items()}
+    assert numbers == {"n[1-2]": [0, 2, 6, 7], "n3": [1], "n4": []}

@@ -135,9 +135,9 @@ def test_reserve_is_a_clear_error(on):
     assert error.startswith("devsel: reserve= needs a kind of lock that only Linux has.")
 
 
-@pytest.mark.parametrize("selector", ["cuda:4,free", "cuda:4"])
+@pytest.mark.parametrize("guard", ["keep", "warn"])
 @pytest.mark.parametrize("where", ["here", "in a child"])
-def test_the_guard_knows_that_an_empty_mask_shows_every_card(on, selector, where):
+def test_the_guard_knows_that_an_empty_mask_shows_every_card(on, guard, where):
     host = on("nvidia-idle")
     script = host.script("""
         import os, subprocess, sys, witness
@@ -148,12 +148,14 @@ def test_the_guard_knows_that_an_empty_mask_shows_every_card(on, selector, where
             sys.exit(subprocess.call([sys.executable, __file__, "child"], env=env))
         witness.report([witness.seen(), os.environ["CUDA_VISIBLE_DEVICES"]])
     """)
-    result = host.run(sys.executable, script, where, env={"DEVSEL": selector})
-    if "free" in selector:
+    result = host.run(
+        sys.executable, script, where, env={"DEVSEL": "cuda:4", "DEVSEL_GUARD": guard}
+    )
+    if guard == "keep":
         assert result.value == [cards(4), "4"]
     else:
         assert result.value == [cards(*range(8)), ""]
-        assert "has left its selection" in result.stderr
+        assert "may have left its selection" in result.stderr
 
 
 def test_a_batch_file_that_sets_its_own_mask_is_kept_on_the_claimed_card(on):

@@ -201,8 +201,7 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--guard",
         choices=list(GUARDS),
-        help="if the command writes its own mask (default: keep after free, reserve= or "
-        "--claim, else warn)",
+        help="if the command writes its own mask (default: keep)",
     )
     parser.add_argument(
         "--bind-cpus", action="store_true", default=None, help="run on the CPUs near the device"

@@ -151,10 +151,10 @@ def decode(record: Mapping[Any, Any]) -> Plan:
             is_private=checked(record["_private"], bool),
         ),
         reserved=optional(record["_reserved"], int),
-        cap=checked_changes({notes.CAP: record["_cap"]})[notes.CAP],
+        cap=_writable(record["_cap"]),
         guard=GUARDS[record["_guard"]],
-        orders=checked_changes({notes.GUARD: record.get("_orders")})[notes.GUARD] or "",
-        job=checked(job, str),
+        orders=_writable(record.get("_orders")) or "",
+        job=_writable(checked(job, str)) or "",
         before=checked_changes(before),
         seated=seen_by or None,
         position=position,
@@ -204,6 +204,11 @@ def _decode_device(facts: Mapping[str, Any], stored: Mapping[str, Any]) -> Devic
         arch=optional(stored["arch"], str),
         placement=placement,
     )
+
+
+def _writable(value: object) -> str | None:
+    """Text that will be written into a variable, or None."""
+    return checked_changes({notes.RECORD: value})[notes.RECORD]
 
 
 def _figure(value: Any) -> Any:

@@ -19,7 +19,7 @@ from devsel._resolver.picker import Picker
 from devsel._resolver.planning import plans_for
 from devsel._resolver.request import Request
 from devsel._selector.match import refuse_overlap
-from devsel._selector.terms import CPU_OF_AUTO, Choice, Selector
+from devsel._selector.terms import CPU_OF_AUTO, Choice, Selector, Term
 from devsel.backends import _visit
 from devsel.backends._visit import Visit
 
@@ -121,7 +121,7 @@ def _attempt_each(
 ) -> tuple[Met | None, list[Failure]]:
     failures: list[Failure] = []
     for choice in choices:
-        if choice is CPU_OF_AUTO and _busy_among(failures[-1:]):  # The GPUs are merely full.
+        if choice is CPU_OF_AUTO and _has_a_usable_gpu(failures[-1], machine):
             continue
         try:
             if isinstance(result := _attempt(choice, picker, request, machine), Met):
@@ -130,6 +130,13 @@ def _attempt_each(
         except NoDeviceError as error:
             failures.append((choice, NoDeviceError(str(error))))  # Its traceback holds this frame.
     return None, failures
+
+
+def _has_a_usable_gpu(of_auto: Failure, machine: Machine) -> bool:
+    """Whether `auto` has failed only because the GPUs are full, or by the items added to it."""
+    (term,), result = of_auto
+    bare = Term("gpu", pick="best" if term.pick else None, from_auto=True)
+    return isinstance(result, Busy) or (str(term) != str(bare) and machine.can_match(bare))
 
 
 def _attempt(choice: Choice, picker: Picker, request: Request, machine: Machine) -> Met | Busy:

@@ -7,14 +7,15 @@ from _devsel_hook.orders import record, setting
 from devsel._config.settings import Layer
 from devsel._device import Device
 from devsel._os.environ import Changes, with_changes
+from devsel._resolver.granted import scheduler_masks
 from devsel._resolver.inventory import Inventory
 from devsel.backends._base import Backend
-from devsel.backends._masks import COMMON_MASK
+from devsel.backends._masks import COMMON_MASK, named_in
 
 
 def orders_for(
     visible: Mapping[str, list[Device]], written: Changes, layer: Layer, inventory: Inventory
-) -> str:
+) -> list[str]:
     """The records for a selection of `visible`, which has `written` over the allocation's masks."""
     orders = _Orders(written, inventory)
     chosen = {inventory.backends[name]: own for name, own in visible.items() if name != "cpu"}
@@ -32,7 +33,17 @@ def orders_for(
     for backend, devices in chosen.items():
         numbering = backend.numbering_variables(devices, inventory.env)
         pinned |= {name: value for name, value in numbering.items() if name not in masks[backend]}
-    return "|".join([*records, *(orders.pinning(name, value) for name, value in pinned.items())])
+    return records + [orders.pinning(name, value) for name, value in pinned.items()]
+
+
+def orders_for_a_new_job(given: Changes, before: Changes, inventory: Inventory) -> list[str]:
+    """The records that undo a selection. A mask that a scheduler may have written too has none."""
+    granting = {name for name in scheduler_masks(inventory) if named_in(given.get(name) or "")}
+    return [
+        record("given", setting(name, value), before.get(name))
+        for name, value in given.items()
+        if value != before.get(name) and name not in granting
+    ]
 
 
 class _Orders:
@@ -73,7 +84,9 @@ class _Orders:
         return setting(name, self._selected.get(name))
 
     def _masks_of(self, backend: Backend) -> dict[str, str]:
-        masks = {n: value for n, value in backend.hide(self._selected).items() if value is not None}
+        masks = {
+            n: value for n, value in backend.hide(self._selected).items() if isinstance(value, str)
+        }
         if masks and backend.scheduler_mask:  # A vendor's masks all hide with the same value.
             masks.setdefault(backend.scheduler_mask, next(iter(masks.values())))
         return masks

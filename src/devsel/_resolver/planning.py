@@ -1,6 +1,6 @@
 """Building a plan: the variables that show only the chosen devices."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from _devsel_hook import notes
 from _devsel_hook.notes import Scope
@@ -13,7 +13,7 @@ from devsel._os.environ import Changes, Environment, is_writable, with_changes
 from devsel._plan import handover, record
 from devsel._plan.plan import Hiding, Owner, Plan
 from devsel._resolver.attempt import Met
-from devsel._resolver.guarding import orders_for
+from devsel._resolver.guarding import orders_for, orders_for_a_new_job
 from devsel._resolver.inventory import Inventory
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request
@@ -42,7 +42,7 @@ class _View:
         written: Changes,
         env: Environment,
         layer: Hiding,
-        orders: str = "",
+        orders: Sequence[str] = (),
     ) -> None:
         self.devices = devices
         self.visible = visible
@@ -195,6 +195,8 @@ def _plan(
     reserved = reserved_by(leases, view.devices)
     reserved |= {device: met.reserved[device] for device in view.devices if device in met.reserved}
     for_the_cap, note = _cap(view, torch_names, reserved, met, request, machine)
+    before = _before_any_selection(variables, machine)
+    undoing = orders_for_a_new_job(variables | for_the_cap, before, machine.inventory)
     plan = Plan(
         devices=tuple(view.devices),
         torch_names=tuple(torch_names),
@@ -206,9 +208,9 @@ def _plan(
         cap=note,
         owner=owner,
         guard=request.settings.guard or _default_guard(machine),
-        orders=view.orders,
+        orders="|".join([*view.orders, *undoing]),
         job=Scope.of(machine.arrival_env).ids,
-        before=_before_any_selection(variables, machine),
+        before=before,
     )
     return plan.seen_by(machine.rank_for(request))
 

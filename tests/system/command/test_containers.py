@@ -219,8 +219,8 @@ def test_the_compose_recipe(on):
     assert "start this with devsel run" in host.run(*config, status=1).stderr
 
 
-@pytest.mark.parametrize("number", [0, 1], ids=["plain", "cleanenv"])
-def test_the_apptainer_recipes(on, number):
+@pytest.mark.parametrize("option", ["", "--cleanenv"])
+def test_the_apptainer_recipe(on, option):
     """The image is an empty folder, into which this machine's own files are mounted."""
     host, apptainer = on("nvidia"), supplies.conda("apptainer=1.4.5") / "bin"
     shared = "/usr", "/lib", "/lib64", "/bin", sys.base_prefix, sys.prefix, ROOT, supplies.CACHE
@@ -234,7 +234,8 @@ def test_the_apptainer_recipes(on, number):
     }
     for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "STANDIN_NVIDIA", "STANDIN_MEMORY"):
         host.env[f"APPTAINERENV_{name}"] = host.env[name]
-    _, _, seen = held_by(host, *supplies.without_network(), "sh", "-c", recipe("Apptainer")[number])
+    line = recipe("Apptainer")[0].replace("--nv", f"--nv {option}")
+    _, _, seen = held_by(host, *supplies.without_network(), "sh", "-c", line)
     assert seen == [CUDA[5]]
 
 
@@ -251,9 +252,9 @@ def test_the_systemd_recipe(on):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_an_engine_that_is_the_command_itself_draws_a_warning(on, engine):
-    host = on("nvidia")
+def test_an_engine_that_is_the_command_itself_is_refused_unless_the_guard_only_warns(on, engine):
+    host, command = on("nvidia"), ("--", f"./{engine}", "run", "IMAGE")
     (host.folder / engine).symlink_to("/bin/true")
-    warning = host.devsel("run", "gpu:free", "--", f"./{engine}", "run", "IMAGE").stderr
     line = f"devsel run gpu:free -- sh -c '{engine} run $(devsel env --shell {engine}) IMAGE'"
-    assert warning.endswith(f"write: {line}\n")
+    assert f"write: {line}\n" in host.devsel("run", "gpu:free", *command, status=2).stderr
+    assert f"write: {line}\n" in host.devsel("run", "gpu:free", "--guard", "warn", *command).stderr

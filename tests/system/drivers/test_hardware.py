@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import venv
 from dataclasses import replace
 
 import pytest
@@ -210,7 +211,7 @@ def test_picks_prefer_a_card_that_torch_can_run(on, files):
     ("selector", "numbers", "warns"),
     [
         ("auto:mem=20G", [0], True),
-        ("free,count=2", [0, 1], True),
+        ("free,count=2", [1, 0], True),
         ("cuda:0,1,rank", [0, 1], True),
         ("cuda:0", [0], False),
     ],
@@ -232,6 +233,38 @@ def test_a_launchers_ranks_get_such_a_card_only_if_it_was_named(on, selector, nu
 def test_another_torch_leaves_the_pick_to_the_memory(on, version):
     result = select(with_torch(on("nvidia-old"), version), "auto")
     assert (result.value, result.stderr) == (cards(0), "")
+
+
+def test_a_command_goes_by_the_torch_of_its_own_python(on):
+    host = on("nvidia-old")
+    for name in ("project/.venv", "empty"):
+        venv.create(host.folder / name, symlinks=True)
+    (site,), programs = host.folder.glob("project/.venv/lib/*/site-packages"), "project/.venv/bin"
+    host.script(CUDA_13, site / "torch/version.py")
+    host.script(f"#!{host.folder / programs}/python\nimport witness; witness.report()", "train")
+    host.script("#!/bin/sh\npython -m witness", "project/uv")
+    for script in ("train", "project/uv"):
+        (host.folder / script).chmod(0o755)
+    active = {"PATH": f"{host.folder / programs}:{host.env['PATH']}"}
+
+    def card_of(*command, **options):
+        return host.devsel("run", "auto", "--", *command, **options).value
+
+    assert card_of("nohup", f"{programs}/python", "-m", "witness") == cards(1)
+    assert card_of("./train") == cards(1)
+    assert card_of("project/uv", env=active) == cards(1)
+    assert card_of("empty/bin/python", "-m", "witness", env=active) == cards(0)
+    project = {"cwd": host.folder / "project", "env": {"PATH": f".:{host.env['PATH']}"}}
+    assert card_of("uv", "run", "app.py", **project) == cards(1)
+
+
+@pytest.mark.parametrize(
+    ("library", "mask"), [("libamdhip64.so.5", "-1"), ("libamdhip64.so.6", "")]
+)
+def test_hip_5_is_hidden_with_a_value_that_it_heeds(on, library, mask):
+    host = on("amd-ryzen")
+    host.script("", f"no-rocm/lib/{library}")
+    assert host.devsel("env", "cpu", "--json").json["HIP_VISIBLE_DEVICES"] == mask
 
 
 def test_a_filter_that_leads_gpu_away_from_torchs_vendor_draws_a_warning(on):

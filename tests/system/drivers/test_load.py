@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import pytest
 
+from jobs import finish, holding, waiting
 from rig import supplies
+from rig.host import next_value
 from rig.machines import AMD, CUDA, IDLE, ROCM, Machine
-from support import run
+from support import cards, run
 
 
 @pytest.mark.parametrize(
@@ -60,13 +62,29 @@ def test_auto_says_when_a_broken_driver_sends_it_to_the_cpu(on):
     assert on("none").python("", env={"DEVSEL": "auto"}).stderr == ""
 
 
-@pytest.mark.parametrize("selector", ["auto:count=9", "auto:8", "auto:name=4090"])
-def test_auto_says_when_its_own_items_send_it_to_the_cpu(on, selector):
-    assert (
-        "using cpu, although there are GPUs"
-        in on("nvidia").python("", env={"DEVSEL": selector}).stderr
-    )
-    assert on("none").python("", env={"DEVSEL": selector}).stderr == ""
+@pytest.mark.parametrize(
+    ("items", "status"), [("count=9", 69), ("name=4090", 69), ("reserve=900G", 69), ("0,free", 75)]
+)
+def test_auto_takes_the_cpu_only_where_there_is_no_usable_gpu(on, items, status):
+    host, env = on("nvidia"), {"DEVSEL": f"auto:{items}"}
+    host.python("", env=env, status=status)
+    assert host.witness(env={"DEVSEL": f"auto:{items}|cpu"}) == {}
+    assert on("none").python("", env=env).stderr == ""
+
+
+def test_auto_waits_for_room_on_full_cards(on):
+    host = on("nvidia-two")
+    holder = holding(host, "reserve=20G,count=2")
+    waiter = waiting(host, "auto:reserve=6G")
+    finish(holder)
+    assert next_value(waiter) == cards(0)
+
+
+@pytest.mark.parametrize(("selector", "numbers"), [("3,0,1", [3, 0]), ("cuda:all", [0, 1])])
+def test_a_few_mib_decide_nothing_among_idle_cards(on, selector, numbers):
+    host = on(Machine([replace(card, used=40 - n * 7 % 30) for n, card in enumerate(IDLE[:4])]))
+    assert host.witness(env={"DEVSEL": f"{selector},free"}) == cards(numbers[0])
+    assert host.witness(env={"DEVSEL": f"{selector},free,count=2"}) == cards(*numbers)
 
 
 def linked(*groups):

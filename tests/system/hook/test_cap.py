@@ -1,5 +1,6 @@
 """Holding a job's frameworks to its reservation."""
 
+import re
 import sys
 import venv
 from dataclasses import replace
@@ -15,24 +16,37 @@ from support import run
 MIB = 1 << 20
 JAX, NEWER_JAX = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 CUPY, TF, TORCH = "CUPY_GPU_MEMORY_LIMIT", "TF_FORCE_GPU_ALLOW_GROWTH", "PYTORCH_ALLOC_CONF"
-SHOW = f"witness.report({{n: os.environ[n] for n in {(JAX, CUPY, TF, TORCH)} if n in os.environ}})"
+ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
+SHOWN = JAX, NEWER_JAX, ALLOCATOR, CUPY, TF, TORCH
+SHOW = f"witness.report({{n: os.environ[n] for n in {SHOWN} if n in os.environ}})"
 ASYNCHRONOUS = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
 SIX_OF_24 = {JAX: "0.218750", CUPY: str(5376 * MIB), TF: "true"}
 
 
 @pytest.mark.parametrize(
-    ("users", "differences"),
+    ("users", "differences", "lines"),
     [
-        ({}, {}),
-        ({JAX: "0.1", CUPY: "50%", TF: "false"}, {JAX: "0.1", CUPY: "50%", TF: "false"}),
-        ({NEWER_JAX: "0.1"}, {JAX: None}),
-        ({TORCH: "max_split_size_mb:64"}, {TORCH: "max_split_size_mb:64"}),
-        ({"DEVSEL_CAP": "0"}, dict.fromkeys(SIX_OF_24)),
+        ({}, {}, 0),
+        ({JAX: "0.1", CUPY: "10%"}, {JAX: "0.1", CUPY: "10%"}, 0),
+        ({JAX: "0.95", CUPY: "50%", TF: "false"}, {}, 3),
+        ({JAX: "0", CUPY: "much"}, {}, 2),
+        ({NEWER_JAX: "0.1"}, {JAX: None, NEWER_JAX: "0.1"}, 0),
+        ({NEWER_JAX: "0.95"}, {JAX: None, NEWER_JAX: SIX_OF_24[JAX]}, 1),
+        ({ALLOCATOR: "Platform"}, {ALLOCATOR: "default"}, 1),
+        ({TORCH: "max_split_size_mb:64"}, {TORCH: "max_split_size_mb:64"}, 0),
     ],
 )
-def test_the_variables_leave_the_users_own_settings_alone(on, users, differences):
-    found = run(on("nvidia-two"), f"; {SHOW}", env={"DEVSEL": "reserve=6G", **users}).value
-    assert found == {name: value for name, value in (SIX_OF_24 | differences).items() if value}
+def test_a_lower_limit_stays_and_a_higher_one_is_lowered_aloud(on, users, differences, lines):
+    """It is set before devsel runs, by a shell script inside the job, and by the program."""
+    host, job = on("nvidia-two"), (sys.executable, "-c", f"import os, witness; {SHOW}")
+    exported = "env", *(f"{name}={value}" for name, value in users.items())
+    expected = {name: value for name, value in (SIX_OF_24 | differences).items() if value}
+    for result in (
+        host.devsel("run", "reserve=6G", "--", sys.executable, "-S", *job[1:], env=users),
+        host.devsel("run", "reserve=6G", "--guard", "off", "--", *exported, *job),
+        run(host, f"; devsel.use('reserve=6G'); os.environ.update({users}); {SHOW}"),
+    ):
+        assert (result.value, len(result.stderr.splitlines())) == (expected, lines)
 
 
 def test_no_cap_holds_for_a_child_that_selects_again(on):
@@ -47,8 +61,8 @@ def test_a_later_selection_replaces_the_cap_or_takes_it_back(on):
             devsel.use(selector)
             {SHOW}
     """
-    _, replaced, taken_back = run(on("nvidia-two"), code, env={TF: "false"}).values
-    assert (replaced, taken_back) == (SIX_OF_24 | {TF: "false"}, {TF: "false"})
+    _, replaced, taken_back = run(on("nvidia-two"), code, env={JAX: "0.1"}).values
+    assert (replaced, taken_back) == (SIX_OF_24 | {JAX: "0.1"}, {JAX: "0.1"})
 
 
 def test_a_reservation_inside_another_has_its_own_cap(on):
@@ -66,25 +80,13 @@ def test_a_distributed_job_leaves_room_for_its_collectives(on, selector, rank):
     assert found[CUPY] == str(4608 * MIB)
 
 
-@pytest.mark.parametrize(("allocator", "lines"), [("platform", 1), ("Platform", 1), ("bfc", 0)])
-def test_an_allocator_of_jaxs_that_ignores_the_cap_draws_one_line(on, allocator, lines):
-    host = on("nvidia-two")
-    host.script("from . import more", "jax/__init__.py")
-    host.script("", "jax/more.py")
-    code = f"; os.environ['XLA_PYTHON_CLIENT_ALLOCATOR'] = '{allocator}'; import jax"
-    errors = run(host, code, env={"DEVSEL": "reserve=6G"}).stderr.splitlines()
-    assert ["JAX is not held" in line for line in errors] == [True] * lines
-
-
 @pytest.mark.frameworks
-@pytest.mark.parametrize(
-    ("own", "fraction"), [("", 0.21875), (f"os.environ['{NEWER_JAX}'] = '0.1'", 0.1)]
-)
-def test_jax_reads_the_cap_or_the_scripts_own_limit(on, own, fraction):
+@pytest.mark.parametrize(("own", "fraction"), [("0.1", 0.1), ("0.95", 0.21875)])
+def test_jax_reads_the_lower_of_the_cap_and_the_scripts_own_limit(on, own, fraction):
     supplies.require_module("jax")
     code = f"""
-        {own}
         from jaxlib.xla_client import generate_pjrt_gpu_plugin_options as options
+        os.environ["{NEWER_JAX}"] = "{own}"
         witness.report([options()["memory_fraction"]])
     """
     assert run(on("nvidia-two"), code, env={"DEVSEL": "reserve=6G"}).value == [fraction]
@@ -167,13 +169,14 @@ class TestCudaTorch:
         ("before", "blocks"),
         [
             ("os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'max_split_size_mb:512'", 21),
-            ("os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'per_process_memory_fraction:0.5'", 48),
-            ("os.environ.setdefault('PYTORCH_ALLOC_CONF', 'per_process_memory_fraction:1')", 94),
+            ("os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'per_process_memory_fraction:0.125'", 12),
+            ("os.environ['PYTORCH_ALLOC_CONF'] = 'per_process_memory_fraction:0.5'", 21),
+            ("import torch; torch.cuda.set_per_process_memory_fraction(0.95, 'cuda:0')", 21),
             ("import torch; torch.cuda.set_per_process_memory_fraction(0.125)", 12),
         ],
-        ids=["other settings", "own variable", "own default", "own call"],
+        ids=["other settings", "low variable", "high variable", "high call", "low call"],
     )
-    def test_only_the_scripts_own_limit_replaces_the_cap(self, host, before, blocks):
+    def test_only_a_lower_limit_replaces_the_cap(self, host, before, blocks):
         code = f"; {before}; import filling; witness.report([filling.fill()])"
         assert run(host, code, env={"DEVSEL": "0,reserve=6G"}).value == [blocks]
 
@@ -212,6 +215,18 @@ class TestCudaTorch:
         job = "env", rank, sys.executable, host.script(code)
         result = host.devsel("run", "reserve=4G,count=2", "--", *job, env=ASYNCHRONOUS)
         assert (result.values, result.stderr) == ([[10, False, True], [10]], "")
+
+    @pytest.mark.parametrize(
+        ("tensor", "words"),
+        [
+            ("7 << 30, device='cuda'", "lets it allocate 5.25 GiB"),
+            ("1, device='cuda:1'", "device 0"),
+        ],
+    )
+    def test_torchs_error_gets_a_line_with_its_cause(self, host, tensor, words):
+        code = f"import torch; torch.empty({tensor})"
+        error = host.python(code, env={"DEVSEL": "0,reserve=6G"}, status=1).stderr
+        assert re.match(f"devsel: this job.* {words}", error.splitlines()[-1])
 
     def test_a_started_torch_follows_a_later_use(self, host):
         code = """

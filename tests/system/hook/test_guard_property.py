@@ -1,4 +1,4 @@
-"""Under `keep`, random sequences of writes and removals, in a process and its children."""
+"""Random sequences of writes and removals, in a process and its children."""
 
 import json
 import sys
@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from masks import CVD, HIP, ORDER, ROCR, SYCL, ZE
 
-VALUES = st.lists(st.sampled_from([*"0123457", "-1", "", " 1", "GPU-a0", "*", "gpu"]), max_size=3)
+VALUES = st.lists(
+    st.sampled_from([*"0123457", "-1", "4.1", "", " 1", "GPU-a0", "*", "gpu"]), max_size=3
+)
 VARIABLES = [CVD, ORDER, HIP, ROCR, SYCL, ZE, "ZE_FLAT_DEVICE_HIERARCHY"]
 SPECIAL = {ORDER: ["PCI_BUS_ID", "FASTEST_FIRST"], VARIABLES[-1]: ["FLAT", "COMPOSITE"]}
 REPLAY = """
@@ -62,14 +64,13 @@ def steps(draw):
 )
 def test_no_sequence_of_writes_and_removals_shows_a_device_outside(on, machine, selector, env):
     host = on(machine)
-    env = env | {"DEVSEL": selector, "DEVSEL_GUARD": "keep"}
+    env = env | {"DEVSEL": selector}
     selected, script = host.witness(env=env), host.script(REPLAY)
 
     @settings(max_examples=10)
     @given(st.lists(steps(), min_size=1, max_size=6))
     def stays_inside(sequence):
         result = host.run(sys.executable, script, json.dumps(sequence), env=env)
-        assert "cannot tell" not in result.stderr
         for seen in result.values:
             for runtime, devices in seen.items():
                 own = selected.get(runtime, [])

@@ -117,18 +117,18 @@ def test_a_line_that_does_more_than_ask_obeys_devsel(host, code):
 
 
 @pytest.mark.parametrize(
-    ("subcommand", "program", "order"),
+    ("subcommand", "program", "order", "status"),
     [
-        ("run", "tmux", "tmux new 'devsel run cuda:1 -- COMMAND'"),
-        ("run", "screen", "screen devsel run cuda:1 -- COMMAND"),
-        ("run", "sbatch", "sbatch [OPTIONS] --wrap 'devsel run cuda:1 -- COMMAND'"),
-        ("run", "sudo", "sudo devsel run cuda:1 -- COMMAND"),
-        ("each", "srun", "srun [OPTIONS] devsel each cuda:1 -- COMMAND"),
+        ("run", "tmux", "tmux new 'devsel run cuda:1 -- COMMAND'", 2),
+        ("run", "sudo", "sudo devsel run cuda:1 -- COMMAND", 2),
+        ("run", "screen", "screen devsel run cuda:1 -- COMMAND", 0),
+        ("run", "sbatch", "sbatch [OPTIONS] --wrap 'devsel run cuda:1 -- COMMAND'", 0),
+        ("each", "srun", "srun [OPTIONS] devsel each cuda:1 -- COMMAND", 0),
     ],
 )
-def test_a_command_that_hands_its_work_to_a_server_draws_a_warning(
-    host, subcommand, program, order
+def test_a_command_that_hands_its_work_on_is_refused_or_draws_a_warning(
+    host, subcommand, program, order, status
 ):
     (host.folder / program).symlink_to("/bin/true")
-    (warning,) = host.devsel(subcommand, "cuda:1", "--", f"./{program}").stderr.splitlines()
-    assert warning.endswith(f"Put devsel inside it: {order}")
+    result = host.devsel(subcommand, "cuda:1", "--", f"./{program}", status=status)
+    assert result.stderr.splitlines()[0].endswith(f"Put devsel inside it: {order}")

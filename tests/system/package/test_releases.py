@@ -109,9 +109,9 @@ def test_a_launcher_places_the_other_versions_ranks(on, pair, selector, seen, to
 
 
 @since_0_2_0
-def test_todays_run_guards_the_releases_python_and_lets_it_choose(on, released):
+def test_run_guards_the_other_versions_python_and_lets_it_choose(on, pair):
     host = on("nvidia-idle")
-    outer = "devsel", "run", "cuda:4,5,free,count=2", "--", released.python
+    outer = pair[0].devsel, "run", "cuda:4,5,free,count=2", "--", pair[1].python
     assign = "import os, witness; os.environ['CUDA_VISIBLE_DEVICES'] = '1'; witness.report()"
     assert host.run(*outer, host.script(assign)).value == cards(5)
     use = "import os, devsel, witness; devsel.use('cuda:1'); witness.report()"

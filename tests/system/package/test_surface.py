@@ -18,7 +18,7 @@ from support import eventually
 
 SIGNATURES = {
     "use": "(selector=None, *, default='auto', hide=True, wait=None, layer=None, "
-    "bind_cpus=None, respawn=None)",
+    "guard=None, bind_cpus=None, respawn=None)",
     "current": "()",
     "devices": "(selector=None)",
     "loads": "(selector=None)",
@@ -41,6 +41,8 @@ SIGNATURES = {
     "Backend.devices": "(self, env)",
     "Backend.select": "(self, devices, env, layer)",
     "Backend.hide": "(self, env)",
+    "Backend.mask_entries": "(self, devices, env, layer)",
+    "Backend.numbering_variables": "(self, devices, env)",
     "Backend.started": "(self, env)",
     "Backend.load": "(self, devices, env)",
     "Backend.link_names": "(self, devices, env)",
@@ -58,7 +60,7 @@ SIGNATURES = {
 MEMBERS = {
     "Selection": "changes device devices empty_cache environ memory reserved reset_peak_memory "
     "synchronize to_dpctl to_jax to_torch torch_name",
-    "Backend": "is_gpu jax_platforms scheduler_mask sycl_name torch_type variables",
+    "Backend": "container_mask is_gpu jax_platforms scheduler_mask sycl_name torch_type variables",
     "DevicePoolExecutor": "devices map shutdown submit",
 }
 ERRORS = {
@@ -81,7 +83,7 @@ FLAGS = {  # With the words that they take.
     "doctor": "--json --python",
     "completion": "bash zsh fish powershell",
 }
-VARIABLES = "BIND_CPUS CAP CONFIG GUARD LAYER LOCK_DIR PROBE_TIMEOUT RESPAWN VERBOSE WAIT"
+VARIABLES = "BIND_CPUS CAP CONFIG GRANT GUARD LAYER LOCK_DIR PROBE_TIMEOUT RESPAWN VERBOSE WAIT"
 DEVICE_KEYS = (
     "selector backend index subindex name uuid pci total_memory integrated arch avoided "
     "free_memory used_memory utilization processes claimed claimed_by reserved_memory hidden_by"

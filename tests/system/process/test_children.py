@@ -173,37 +173,36 @@ def test_a_child_hides_what_its_parent_left_visible(on, argument):
     assert result.value == cards(5)
 
 
-def test_a_fork_server_that_would_miss_the_selection_draws_a_warning(on):
-    result = run(
-        on("nvidia"),
-        """
-        from multiprocessing import forkserver
-        forkserver.ensure_running()
-        devsel.use("cuda:1")
-    """,
-    )
-    assert "app.py:5: RuntimeWarning: devsel: multiprocessing's fork server" in result.stderr
+def test_a_fork_server_gives_later_children_the_selection_and_keeps_its_earlier_ones(on):
+    code = """
+        import multiprocessing
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("forkserver")
+            with context.Pool(1) as earlier:
+                devsel.use("cuda:1")
+                with context.Pool(1) as later:
+                    witness.report([later.apply(witness.seen), len(earlier.apply(witness.cuda))])
+    """
+    result = run(on("nvidia"), code)
+    assert (result.value, result.stderr) == ([cards(1), 8], "")
 
 
 @pytest.mark.parametrize(
     "package", ["loky", pytest.param("joblib.externals.loky", marks=pytest.mark.frameworks)]
 )
-def test_reused_workers_that_would_miss_the_selection_draw_a_warning_whose_advice_works(
-    on, package
-):
+def test_reused_workers_give_way_to_new_ones_that_have_the_selection(on, package):
     supplies.require_module(package.partition(".")[0])
     result = run(
         on("nvidia"),
         f"""
         from {package}.reusable_executor import get_reusable_executor
-        get_reusable_executor(1).submit(int).result()
-        devsel.use("cuda:1")
-        get_reusable_executor().shutdown()
+        under_way = get_reusable_executor(1).submit(int, "7")
         devsel.use("cuda:2")
+        assert under_way.result() == 7
         witness.report(get_reusable_executor(1).submit(witness.seen).result())
     """,
     )
-    assert (result.value, result.stderr.count("will reuse workers")) == (cards(2), 1)
+    assert (result.value, result.stderr) == (cards(2), "")
 
 
 def test_a_record_from_another_machine_names_no_device_here(on):

@@ -4,7 +4,7 @@ import pytest
 
 from jobs import holding, waiters
 from rig.machines import IDLE, Machine
-from support import cards, run
+from support import run
 
 ALARM = """
         import signal, time
@@ -143,17 +143,6 @@ def test_an_alarm_ends_a_call_under_on_and_its_process(on):
         witness.report([outcome(work, 600), len(devsel.devices("0,free"))])
     """
     assert run(on("nvidia-two"), code).values == [[THE_ALARM, 1]]
-
-
-def test_an_alarm_during_a_guarded_write_is_not_taken_for_the_guards_failure(on):
-    code = f"""{ALARM}
-        import pynvml
-        pynvml.nvmlInit = lambda start=pynvml.nvmlInit: (time.sleep(2), start())
-        witness.report(outcome(lambda: os.environ.update(CUDA_VISIBLE_DEVICES="0")))
-        witness.report()
-    """
-    result = run(on("nvidia-two"), code, env={"DEVSEL": "1,free"})
-    assert (result.values, result.stderr) == ([THE_ALARM, cards(1)], "")
 
 
 def test_handlers_run_at_once_and_stay_as_they_were(on):

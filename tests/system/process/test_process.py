@@ -199,7 +199,7 @@ def test_a_changed_variable_ends_the_selection_in_force(on):
     result = run(
         on("nvidia"),
         """
-        devsel.use("cuda:1")
+        devsel.use("cuda:1", guard="off")
         os.environ["CUDA_VISIBLE_DEVICES"] = "7"
         assert devsel.current() is None
         devsel.use("cuda:1")
@@ -212,7 +212,7 @@ def test_a_changed_variable_ends_the_selection_in_force(on):
 @pytest.mark.parametrize(("mask", "is_warned"), [("0", True), ("5", False)])
 def test_leaving_what_devsel_gave_by_hand_draws_a_warning(on, mask, is_warned):
     code = f"; os.environ['CUDA_VISIBLE_DEVICES'] = {mask!r}; devsel.use('0'); witness.report()"
-    result = run(on("nvidia"), code, env={"DEVSEL": "cuda:4,5"})
+    result = run(on("nvidia"), code, env={"DEVSEL": "cuda:4,5", "DEVSEL_GUARD": "off"})
     assert result.value == cards(int(mask))
     assert ("was given cuda:4, cuda:5, but has since changed" in result.stderr) == is_warned
 

@@ -115,7 +115,15 @@ def test_numbers_count_inside_devsel_before_and_after_a_restart(on):
         ("select(respawn=False)", "respawn is turned off"),
         ("os.environ['DEVSEL_RESPAWN'] = '0'; select()", "respawn is turned off"),
         ("devsel.use('cuda:1'); select()", "would only repeat the earlier use()"),
-        ("os.environ['CUDA_VISIBLE_DEVICES'] = '4,5,6'; select()", "restarted once already"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = '4,5,6'; select(guard='off')", "once already"),
+        ("f = open('rows', 'a'); print(1, file=f, flush=True); select()", "has written to"),
+        ("f = open('rows', 'w+'); print(1, file=f, flush=True); select()", "has written to"),
+        ("os.write(os.open('rows', os.O_CREAT | os.O_RDWR | os.O_APPEND), b'1'); select()", "rows"),
+        (
+            "import sqlite3; d = sqlite3.connect('rows')\n"
+            "d.executescript('create table t(n); insert into t values (1)'); select()",
+            "has written to",
+        ),
         (
             "import threading; t = threading.Thread(target=select); t.start(); t.join()",
             "other threads",
@@ -179,18 +187,44 @@ def test_a_program_from_a_stream_is_refused(on, flags):
 def test_a_pipe_that_was_read_is_refused(on, read):
     host = on("nvidia")
     job = host.script(f"{REFUSED}{read}; select()")
-    assert "read from stdin" in host.run(sys.executable, job, input="one\ntwo\n").value
+    assert "have read from stdin" in host.run(sys.executable, job, input="one\ntwo\n").value
 
 
-def test_a_pipe_drained_before_the_import_is_refused(on):
-    code = f"import sys; sys.stdin.read(){REFUSED}select()"
-    assert "read from stdin" in on("nvidia").python(code, input="one\n").value
+@pytest.mark.parametrize("read", ["sys.stdin.read()", "open(0, closefd=False).read()"])
+def test_input_that_a_module_has_read_before_the_import_is_not_lost(on, read):
+    host = on("nvidia")
+    host.script(f"import sys; text = {read}", "loader.py")
+    job = sys.executable, host.script(f"import loader{REFUSED}select()")
+    assert "have read from stdin" in host.run(*job, input="one\n").value
+    with open(host.folder / "loader.py") as file:
+        assert "have read from stdin" in host.run(*job, stdin=file).value
+
+
+def test_logs_and_files_that_a_restart_cannot_spoil_are_no_reason_to_refuse(on):
+    host = on("nvidia")
+    host.script("an earlier run's row\n", "rows")
+    code = """
+import logging, tempfile
+logging.basicConfig(filename="events.txt")
+logging.error("started")
+kept = open("rows", "a"), open("run.log", "a"), open("table", "w"), tempfile.TemporaryFile("w")
+for file in kept[1:]:
+    print(1, file=file, flush=True)
+select()
+"""
+    assert host.python(REFUSED + code).values == [CARD]
+
+
+def test_a_script_that_sets_its_mask_and_selects_late_ends_inside_that_mask(on):
+    code = f"{REFUSED}os.environ['CUDA_VISIBLE_DEVICES'] = '4,5,6'; select()"
+    assert on("nvidia").python(code).values == [{"cuda": [CUDA[6]]}]
 
 
 def test_an_untouched_pipe_is_kept(on):
     host = on("nvidia")
     assert host.python(f"{LATE}; witness.report(input())", input="one\n").values == [CARD, "one"]
-    assert host.python(f"input = 0; {LATE}", input="").values == [CARD]
+    empty = host.python(LATE, input="", env={"DEVSEL": "cuda"})  # The hook saw that it was.
+    assert empty.values == [CARD]
 
 
 def test_a_file_on_stdin_is_rewound(on):

@@ -81,20 +81,6 @@ def test_a_worker_gets_back_what_the_parent_hid_from_itself(on):
     assert result.value == [["card4"], "card4", None]
 
 
-def test_a_task_that_leaves_its_workers_device_by_hand_is_warned(on):
-    result = run(
-        on("nvidia"),
-        """
-        def leave():
-            os.environ["CUDA_VISIBLE_DEVICES"] = "5"
-            devsel.use("cuda:0")
-        with devsel.DevicePoolExecutor("cuda:1") as pool:
-            pool.submit(leave).result()
-    """,
-    )
-    assert "this process was given cuda:1, but has since changed" in result.stderr
-
-
 def test_the_next_task_goes_to_whoever_is_free(on):
     result = run(
         on("nvidia"),

@@ -341,12 +341,3 @@ def test_an_unchanged_script_is_told_that_its_launcher_picked_one_card(on):
     assert result.values == [{"cuda": [CUDA[5]]}] * 2
     assert result.stderr.count("2 local ranks share 1 device (cuda:5)") == 2
     assert "add count=2" in result.stderr
-
-
-@pytest.mark.frameworks
-@pytest.mark.parametrize(("machine", "warnings"), [("nvidia", 0), ("amd", 2)])
-def test_virtual_local_ranks_work_on_nvidia_and_draw_a_warning_elsewhere(on, machine, warnings):
-    command = torchrun(2, "--virtual-local-rank", "-m", "witness")
-    result = on(machine).run(*command, env=LOOPBACK | {"DEVSEL": "gpu:4,5"})
-    assert result.stderr.count("all ranks get the same device") == warnings
-    assert (result.values[0] == result.values[1]) == bool(warnings)

@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from masks import CVD, ROCR, ZE
 from rig import supplies
 from support import ROOT, on_cards
 
@@ -55,11 +56,11 @@ def nvidia(on):
 
 def test_a_submitters_cap_does_not_follow_its_job(nvidia):
     result = nvidia.run("""
-        echo 'env | grep -c "^CUPY_\\|^XLA_\\|^_DEVSEL_CAP" || true' > count.sh
+        echo 'env | grep -c "CUPY_\\|XLA_\\|^_DEVSEL_CAP" || true' > count.sh
         echo 'import os; os.system("sh count.sh")' > count.py
         devsel run 7,reserve=6G -- sh -c 'python count.py; srun -Q --gres=gpu:1 python count.py'
     """)
-    assert result.stdout.split() == ["3", "0"]
+    assert result.stdout.split() == ["7", "0"]
 
 
 def test_tasks_that_slurm_has_bound_keep_all_their_cards(cluster):
@@ -93,7 +94,7 @@ def test_a_submitters_selection_does_not_follow_its_job(cluster, submitter):
     """
     job = """
         import os, witness
-        left = [name for name in os.environ if name.startswith(("_DEVSEL", "JAX_"))]
+        left = [name for name in os.environ if name.startswith(("_DEVSEL", "JAX_", "APPT"))]
         witness.report([witness.seen(), left])
     """
     cluster.host.script(submit, "submit.py")
@@ -179,26 +180,30 @@ def test_a_batch_job_is_not_held_to_the_gpus_of_the_step_that_submitted_it(nvidi
     assert result.values == nvidia.ranks_on((4,))
 
 
-@pytest.mark.parametrize(
-    ("options", "words", "fix"),
-    [
-        ("", "Slurm has granted this process no GPU", "srun --gres=gpu:1 COMMAND"),
-        ("--gres=gpu:4 --gpu-bind=none -n2", "does not say which", "srun --gres=gpu:4 COMMAND"),
-    ],
-    ids=["no GPU", "unnamed GPUs"],
-)
-def test_a_card_that_may_be_another_jobs_draws_a_warning_and_a_finding(nvidia, options, words, fix):
-    result = nvidia.run(f"""
-        first_task() {{ srun {options} sh -c "[ \\$SLURM_LOCALID != 0 ] || $1"; }}
-        first_task 'DEVSEL=cpu python task.py'
-        first_task 'devsel run auto -- env DEVSEL=gpu python task.py'
-        first_task 'devsel doctor || true'
+def test_a_job_stays_inside_its_grant_whatever_its_mask_says(cluster):
+    mask = {"nvidia-idle": CVD, "amd-idle": ROCR, "intel": ZE}[cluster.machine]
+    result = cluster.run(f"""
+        batch 'export {mask}=0; devsel run gpu -- python task.py' --gres=gpu:1
+        DEVSEL=gpu srun -n2 --gres=gpu:2 --gpu-bind=none python task.py | sort
+        DEVSEL=auto srun python task.py
     """)
-    (warning,) = result.stderr.splitlines()
-    assert words in warning
-    assert fix in warning
-    finding = warning.removeprefix("devsel: warning: ").partition(". ")[0]
-    assert f"problem: {finding}" in result.stdout
+    unbound = cluster.ranks_on((2, 3), (2, 3))
+    assert result.values == [*cluster.ranks_on((2,)), *unbound, [0, {}]]
+    overruled, no_gpu = result.stderr.splitlines()
+    assert f"{mask}='0' shows cards that Slurm has not granted" in overruled
+    assert "using cpu, since Slurm has granted this job no GPU" in no_gpu
+
+
+def test_slurm_is_asked_for_each_nodes_own_gpus_and_an_error_says_how_to_get_one(nvidia):
+    result = nvidia.run("""
+        DEVSEL=gpu command srun -Q -N2 -n4 -m plane=2 --gres=gpu:2 --gpu-bind=none python task.py
+        DEVSEL=gpu:7 DEVSEL_GRANT=0 srun python task.py
+        ! DEVSEL=gpu srun python task.py
+    """)
+    *unbound, unheeded = result.values
+    both = nvidia.ranks_on((0, 1), (0, 1)) + nvidia.ranks_on((2, 3), (2, 3))
+    assert (sorted(unbound, key=str), [unheeded]) == (sorted(both, key=str), nvidia.ranks_on((7,)))
+    assert "no GPU. Ask for one, as in `srun --gres=gpu:1 COMMAND`" in result.stderr
 
 
 def test_each_of_two_nodes_splits_its_own_cards(nvidia):
