@@ -29,8 +29,11 @@ if sys.platform == "win32":
 else:
     HOST = os.uname().nodename
 _MARSHAL_VERSION = 2  # Later ones may spell equal values differently.
-_IDS: tuple[str, ...] = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
-_IDS += ("SGE_JOB_SPOOL_DIR", "SGE_HGR_gpu")  # Grid Engine's JOB_ID is a name that scripts use too.
+_IDS = (
+    *("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID"),
+    # Grid Engine's JOB_ID will not do, since scripts use that name for their own ends.
+    *("SGE_JOB_SPOOL_DIR", "SGE_HGR_gpu", "SGE_HGR_gpu_card"),
+)
 
 
 class Scope:

@@ -15,7 +15,7 @@ from devsel._plan import handover, record
 from devsel._plan.plan import Plan
 from devsel._plan.record import are_shown
 from devsel._process.state import commit, snapshot
-from devsel._resolver.granted import bounds_of, scheduler_masks
+from devsel._resolver.granted import Bounds
 from devsel._resolver.inventory import Inventory
 from devsel._text import listed
 from devsel.backends._masks import named_in
@@ -32,7 +32,7 @@ def leave_submitters_selection() -> None:
     if left.isdisjoint(("job", "step")):
         return
     variables = _without_the_plan(plan, env) | cap.taken_back_from(env) | dict.fromkeys(_NOTES)
-    variables |= bounds_of(INSTALLED, with_changes(env, variables)).changes
+    variables |= Bounds(INSTALLED, with_changes(env, variables)).changes
     variables |= _masks_as_meant(with_changes(env, variables))
     if "step" in left and any(device.backend != "cpu" for device in plan.devices):
         if "machine" not in left and _fits_the_step(plan, env, with_changes(env, variables)):
@@ -45,8 +45,8 @@ def leave_submitters_selection() -> None:
 def _without_the_plan(plan: Plan, env: Environment) -> Changes:
     """Take back the plan's variables. But the scheduler may have written the very same mask."""
     variables = handover.taken_back(plan, env)
-    masks = scheduler_masks(Inventory(INSTALLED, env))
-    if by_a_scheduler(env):  # It also says apart which GPUs it has granted, for `bounds_of`.
+    masks = Inventory(INSTALLED, env).scheduler_masks()
+    if by_a_scheduler(env):  # It also says apart which GPUs it has granted, for `Bounds`.
         return variables | dict.fromkeys(masks.intersection(variables))
     # Only its masks tell of another scheduler's grant. So one goes only if it plainly is no grant.
     granting = {name for name in masks if named_in(env.get(name, ""))}

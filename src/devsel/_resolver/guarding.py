@@ -7,7 +7,6 @@ from _devsel_hook.orders import record, setting
 from devsel._config.settings import Layer
 from devsel._device import Device
 from devsel._os.environ import Changes, with_changes
-from devsel._resolver.granted import scheduler_masks
 from devsel._resolver.inventory import Inventory
 from devsel.backends._base import Backend
 from devsel.backends._masks import COMMON_MASK, named_in
@@ -38,7 +37,7 @@ def orders_for(
 
 def orders_for_a_new_job(given: Changes, before: Changes, inventory: Inventory) -> list[str]:
     """The records that undo a selection. A mask that a scheduler may have written too has none."""
-    granting = {name for name in scheduler_masks(inventory) if named_in(given.get(name) or "")}
+    granting = {name for name in inventory.scheduler_masks() if named_in(given.get(name) or "")}
     return [
         record("given", setting(name, value), before.get(name))
         for name, value in given.items()

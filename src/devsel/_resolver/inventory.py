@@ -84,6 +84,12 @@ class Inventory:
         found = (self.ask(name, "finding", lambda b: b.variables) for name in names)
         return [variable for variables in found for variable in variables or ()]
 
+    def scheduler_masks(self) -> set[str]:
+        masks = (
+            self.ask(name, "finding", lambda b: b.scheduler_mask) for name in self.accelerators
+        )
+        return set(filter(None, masks))
+
     def backends_meant_by(self, terms: Iterable[Term]) -> list[str]:
         names: list[str] = []
         for term in terms:

@@ -12,7 +12,7 @@ from devsel._os.environ import Environment, with_changes
 from devsel._plan import codec
 from devsel._plan.plan import Plan
 from devsel._plan.record import confirmed_plan
-from devsel._resolver.granted import bounds_of
+from devsel._resolver.granted import Bounds
 from devsel._resolver.inventory import Inventory
 from devsel._resolver.preferences import Preferences
 from devsel._resolver.request import Request
@@ -48,7 +48,7 @@ class Machine:
         self.backends = backends
         self.current_env = env
         self.arrival_env = with_changes(env, baseline or {})
-        self.bounds = bounds_of(backends, self.arrival_env)
+        self.bounds = Bounds(backends, self.arrival_env)
         self.numbering_env = with_changes(self.arrival_env, self.bounds.changes)
         self.inventory = Inventory(backends, self.numbering_env)
         self.preferences_if_read: Preferences | None = None

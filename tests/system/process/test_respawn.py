@@ -1,5 +1,6 @@
 """A choice that comes after a runtime has started."""
 
+import os
 import sys
 import zipapp
 
@@ -202,7 +203,7 @@ def test_input_that_a_module_has_read_before_the_import_is_not_lost(on, read):
 
 def test_logs_and_files_that_a_restart_cannot_spoil_are_no_reason_to_refuse(on):
     host = on("nvidia")
-    host.script("an earlier run's row\n", "rows")
+    os.utime(host.folder / host.script("an earlier run's row\n", "rows"), (0, 0))
     code = """
 import logging, tempfile
 logging.basicConfig(filename="events.txt")
