@@ -14,6 +14,7 @@ from devsel._errors import Finding
 from devsel._os.environ import Changes, Environment, with_changes
 from devsel._resolver.inventory import Inventory
 from devsel._text import counted, is_number, listed, quoted
+from devsel.backends._masks import named_in
 from devsel.backends._registry import Backends
 
 if TYPE_CHECKING:
@@ -43,14 +44,18 @@ class Bounds:
         inventory = Inventory(backends, env)
         for name in inventory.gpu_backends() if heeds_the_grant(env) else ():
             for granted in _grants(name, inventory):
-                if not _has_slurms_own_mask(granted, name, inventory) and inventory.of(name):
-                    self._cut_to(granted, name, inventory)
+                if _has_slurms_own_mask(granted, name, inventory):
+                    continue
+                if visible := _asked_for(name, inventory):
+                    self._cut_to(granted, visible, name, inventory)
                     inventory = Inventory(backends, with_changes(env, self.changes))
 
-    def _cut_to(self, granted: "Granted", name: str, inventory: Inventory) -> None:
+    def _cut_to(
+        self, granted: "Granted", visible: list[Device], name: str, inventory: Inventory
+    ) -> None:
         backend, env, machine = inventory.backends[name], inventory.env, _unmasked(name, inventory)
         cards = [device for device in machine.of(name) if device.placement.state != "nested"]
-        masks, visible = backend.masks_in(env), shown(inventory.of(name))
+        masks = backend.masks_in(env)
         if masks and len(cards) <= granted.of_the_job:
             return  # Every card is the job's, as behind a cgroup, and the mask only deals them out.
         allowed = self._cards_of(granted, cards, name, env)
@@ -106,6 +111,15 @@ def _has_slurms_own_mask(granted: "Granted", name: str, inventory: Inventory) ->
         return False
     # Slurm's numbers count MIG instances in an order of its own, so those cannot be checked.
     return set(mask.split(",")) <= set(granted.entries or ()) or mask.startswith("MIG-")
+
+
+def _asked_for(name: str, inventory: Inventory) -> list[Device]:
+    """What the masks show. If a script has overwritten the first of two, the second is stale."""
+    visible, backend, env = shown(inventory.of(name)), inventory.backends[name], inventory.env
+    later = backend.masks_in(env)[:-1]
+    if visible or not later or not all(named_in(env[mask]) for mask in later):
+        return visible
+    return shown(Inventory(inventory.backends, with_changes(env, dict.fromkeys(later))).of(name))
 
 
 def _unmasked(name: str, inventory: Inventory) -> Inventory:

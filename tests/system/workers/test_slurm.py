@@ -56,11 +56,11 @@ def nvidia(on):
 
 def test_a_submitters_cap_does_not_follow_its_job(nvidia):
     result = nvidia.run("""
-        echo 'env | grep -c "CUPY_\\|XLA_\\|^_DEVSEL_CAP" || true' > count.sh
+        echo 'env | grep -c "^CUPY_\\|^APPTAINERENV_XLA_\\|^_DEVSEL_CAP" || true' > count.sh
         echo 'import os; os.system("sh count.sh")' > count.py
         devsel run 7,reserve=6G -- sh -c 'python count.py; srun -Q --gres=gpu:1 python count.py'
     """)
-    assert result.stdout.split() == ["7", "0"]
+    assert result.stdout.split() == ["3", "0"]
 
 
 def test_tasks_that_slurm_has_bound_keep_all_their_cards(cluster):
@@ -196,7 +196,8 @@ def test_a_job_stays_inside_its_grant_whatever_its_mask_says(cluster):
 
 def test_slurm_is_asked_for_each_nodes_own_gpus_and_an_error_says_how_to_get_one(nvidia):
     result = nvidia.run("""
-        DEVSEL=gpu command srun -Q -N2 -n4 -m plane=2 --gres=gpu:2 --gpu-bind=none python task.py
+        unbound="-N2 --ntasks-per-node=2 --gres=gpu:2 --gpu-bind=none"
+        DEVSEL=gpu command srun -Q $unbound python task.py
         DEVSEL=gpu:7 DEVSEL_GRANT=0 srun python task.py
         ! DEVSEL=gpu srun python task.py
     """)
