@@ -12,7 +12,7 @@ import os
 import sys
 import time
 
-from _devsel_hook import ceilings, environ, notes, orders
+from _devsel_hook import ceilings, environ, notes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -69,8 +69,7 @@ def _correct(written: Variables, who: str | None) -> Variables:
     values, too_high = ceilings.lowered(cap.get("ceilings", cap["written"]), env)
     for name in too_high if who else ():
         environ.say(f"{who} {ceilings.in_words(name, env, values)}")
-    copies = {n: v for n, v in orders.for_containers({**env, **values}).items() if n in os.environ}
-    return {**written, **values, **(copies if who else {})}
+    return {**written, **values}
 
 
 def _tell_torch() -> None:
@@ -98,7 +97,7 @@ class _Runtime:
         self._is_limit_costly = kind == "cuda" and _limit_makes_a_context()
         self._own_cards: set[int] | None = None
         self._limits_given: dict[int, int] = {}
-        self._own_fractions: dict[int, float] = {}  # The limits that the program has set itself.
+        self._own_fractions: dict[int, float | None] = {}  # The program's own limits, if any.
         self._watched: list[int] = []
         self._set_fraction: Any = getattr(module, _SET_FRACTION, None)
         if self._set_fraction:
@@ -136,12 +135,12 @@ class _Runtime:
         most = min(limit / module.get_device_properties(card).total_memory, 1.0)
         if card not in self._own_fractions:
             ask = getattr(module, "get_per_process_memory_fraction", None)  # Older ones lack it.
-            self._own_fractions[card] = ask(card) if ask else 1.0
-        # Under cudaMallocAsync, "no limit" reads as a huge fraction.
-        if most < (own := self._own_fractions[card]) < 1:
+            in_force = ask(card) if ask else 1.0  # Under cudaMallocAsync, none reads as a huge one.
+            self._own_fractions[card] = in_force if in_force < 1 else None
+        if (own := self._own_fractions[card]) is not None and own > most:
             lowered = f"the job's reservation lowers that to {most:.3g}"
             environ.say(f"the program limits torch to {own:.3g} of a card; {lowered}.")
-        self._set_fraction(min(own, most), card)
+        self._set_fraction(most if own is None else min(own, most), card)
         if module.current_device() != current:  # Older ones switch to the card, and stay there.
             getattr(module, "_maybe_exchange_device", module.set_device)(current)
 

@@ -10,8 +10,8 @@ from _devsel_hook.rule import Ruling
 
 # The words of CUDA, HIP, CuPy, torch and Lightning.
 _NO_SUCH_DEVICE = re.compile(
-    r"invalid device (ordinal|id)|device (index )?is out of range|deserialize object on \w+ device"
-    r"|no (cuda|hip|xpu) \w+ are available|but your machine only has",
+    r"invalid device (ordinal|id)|device (index )?is out of range|but your machine only has"
+    r"|deserialize object on (a )?\w+ device|no (cuda|hip|xpu) \w+ are available",
     re.IGNORECASE,
 )
 # The words of torch, CuPy and JAX.
@@ -21,7 +21,7 @@ _NO_MEMORY = re.compile(r"(cuda|hip|xpu) out of memory|out of memory (allocating
 def cause_of(error: BaseException) -> str | None:
     text = "\n".join(map(str, _chain(error)))
     if _NO_SUCH_DEVICE.search(text) and (held := orders.in_force()):
-        return _too_few_devices(Ruling(held, os.environ, {}).shown)
+        return _too_few_devices(Ruling(held, orders.as_last_left(held, os.environ), {}).shown)
     if _NO_MEMORY.search(text) and (limit := cap.least_limit()):
         return (
             f"this job's reservation lets it allocate {limit / 2**30:.3g} GiB on a device. "

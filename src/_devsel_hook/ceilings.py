@@ -39,8 +39,8 @@ def lowered(
 def in_words(name: str, env: Mapping[str, str | None], changes: Variables) -> str:
     """It goes on from a subject, such as "app.py:3 asks for"."""
     return (
-        f"{name}={env[name]!r}, which would pass the job's reservation, so that is now "
-        f"{changes[name]}. To have more, reserve more."
+        f"{name}={env[name]!r}, which could pass the job's reservation, so that is now "
+        f"{changes[name]}. With DEVSEL_CAP=0 where the job reserves, it would stand."
     )
 
 
@@ -49,6 +49,6 @@ def _is_within(value: str, ceiling: str, fraction: str) -> bool:
     try:
         if value.endswith("%"):
             return 0 < float(value[:-1]) <= 100 * float(fraction)
-        return value == ceiling or 0 < float(value) <= float(ceiling)
+        return value.lower() == ceiling or 0 < float(value) <= float(ceiling)
     except ValueError:
         return False

@@ -81,14 +81,16 @@ def write(variables: Mapping[str, str | None]) -> None:
 
 
 def say(line: str) -> None:
-    """Say it once. A program's plain assignment must not fail for want of a stderr."""
-    if line not in _said:
-        _said.add(line)
-        try:
-            sys.stderr.write(f"devsel: {line}\n")
-            sys.stderr.flush()
-        except (AttributeError, OSError, ValueError):
-            pass
+    """Say it once. A multiprocessing worker that imports the script only repeats its parent."""
+    process = sys.modules.get("multiprocessing.process")
+    if line in _said or (process and hasattr(process.current_process(), "_inheriting")):
+        return
+    _said.add(line)
+    try:
+        sys.stderr.write(f"devsel: {line}\n")
+        sys.stderr.flush()
+    except (AttributeError, OSError, ValueError):  # A plain assignment must not fail for this.
+        pass
 
 
 def starter() -> str:

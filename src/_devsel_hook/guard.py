@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from _devsel_hook.environ import Variables
     from _devsel_hook.orders import Orders
 
+_NEEDED_BY_A_CHILD = (notes.GUARD, notes.RECORD, "PYTHONPATH")
+
 _orders: Orders | None = None
 _has_chosen = False  # Whether the orders come from this process's own use().
 
@@ -27,10 +29,11 @@ def start() -> bool:
 
     What a shell script or a launcher has changed on the way counts as this process's first write.
     """
-    if _orders is None and (found := _follow_orders()):
-        arrived_with = {name: os.environ.get(name) for name in found.selected}
-        if arrived_with != found.selected:
-            environ.write(_correct(arrived_with, environ.starter()))
+    if _orders is None and (held := _follow_orders()):
+        before = orders.as_last_left(held, os.environ)
+        written = {n: os.environ.get(n) for n in before if os.environ.get(n) != before[n]}
+        if written:
+            environ.write(_judged(held, before, written, environ.starter()))
     return _orders is not None
 
 
@@ -39,7 +42,7 @@ def leave_submitters_selection() -> None:
     held = orders.read(os.environ)
     if held and "job" in held.scope.left_by(os.environ):
         undone = {v.name: v.value for v in held.given if os.environ.get(v.name) == v.selected}
-        copies = orders.for_containers(dict.fromkeys([*held.selected, *undone]))
+        copies = notes.for_containers(dict.fromkeys([*held.selected, *undone]))
         environ.write({**undone, **copies, notes.GUARD: None})
 
 
@@ -64,39 +67,39 @@ def _follow_orders() -> Orders | None:
 
 def _correct(written: Variables, who: str | None) -> Variables:
     """What a write comes to. A value that leaves the selection is never set, even for a moment."""
-    global _orders
-    if (held := _orders) is None:
-        return written
-    copies = orders.for_containers(held.selected) if held.keeps else {}
-    watched = {name: _in_effect(written[name]) for name in written if name in held.selected}
-    if not watched and copies.keys().isdisjoint(written):
+    if (held := _orders) is None or written.keys().isdisjoint(held.selected):
         return written
     if who is None:  # The environment is being cleared. Children that inherit it stay guarded.
-        staying = [name for name in (notes.GUARD, notes.RECORD, "PYTHONPATH") if name in written]
-        return {**written, **held.selected, **copies, **{n: os.environ[n] for n in staying}}
+        staying = {n: os.environ[n] for n in _NEEDED_BY_A_CHILD if n in written}
+        return {**written, **held.selected, **staying, notes.MOVED: None}
+    before = {name: os.environ.get(name, value) for name, value in held.selected.items()}
+    watched = {name: value for name, value in written.items() if name in before}
+    return {**written, **_judged(held, before, watched, who)}
+
+
+def _judged(held: Orders, before: Variables, written: Variables, who: str) -> Variables:
     from _devsel_hook.rule import Ruling
 
-    ruling = Ruling(held, os.environ, watched)
-    values, asked = (
-        ruling.values,
-        _in_words({n: written[n] for n in watched if n in ruling.overruled}),
-    )
-    if held.keeps:
-        if asked:
-            shown = ", ".join(ruling.shown) or "cpu"
-            environ.say(
-                f"{who} {asked}; among the job's devices, that now means {shown}. {_way_out()}"
-            )
-        values = {**values, **orders.for_containers(values)}
-        moved = {n: v for n, v in values.items() if n in written or v != os.environ.get(n)}
-        return {**written, **moved}
-    if asked or any(values[n] != os.environ.get(n) for n in values if n not in watched):
-        _orders, asked = None, asked or _in_words(watched)
-        own = ", ".join(name for group in held.groups for name in group.names) or "cpu"
-        fix = "DEVSEL_GUARD=keep would prevent it"
-        environ.say(f"warning: {who} {asked}; the job may have left its selection ({own}). {fix}.")
-        return {**written, notes.GUARD: None}
-    return written
+    ruling = Ruling(held, before, {name: _in_effect(value) for name, value in written.items()})
+    overruled = {name: value for name, value in written.items() if name in ruling.overruled}
+    changes = {n: v for n, v in ruling.values.items() if n in written or v != before[n]}
+    if not held.keeps:
+        is_harmless = not overruled and changes.keys() == written.keys()
+        return written if is_harmless else _let_go(held, written, who)
+    if overruled:
+        means = f"among the job's devices, that now means {', '.join(ruling.shown) or 'cpu'}"
+        environ.say(f"{who} {_in_words(overruled)}; {means}. {_way_out()}")
+    return {**changes, notes.MOVED: orders.note_on(held, ruling.values)}
+
+
+def _let_go(held: Orders, written: Variables, who: str) -> Variables:
+    """Warn once for the whole job, since there is nothing left to guard."""
+    global _orders
+    _orders = None
+    own = ", ".join(name for group in held.groups for name in group.names) or "cpu"
+    left = f"the job may have left its selection ({own})"
+    environ.say(f"warning: {who} {_in_words(written)}; {left}. DEVSEL_GUARD=keep would prevent it.")
+    return {**written, notes.GUARD: None}
 
 
 def _in_effect(value: str | None) -> str | None:

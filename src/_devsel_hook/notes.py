@@ -20,9 +20,13 @@ LEASES = "_DEVSEL_LEASES"  # The claims of this process and its ancestors.
 CALLS = "_DEVSEL_CALLS"  # Where this process and its ancestors called use().
 RESPAWN = "_DEVSEL_RESPAWN"  # What a process hands to itself across a respawn.
 GUARD = "_DEVSEL_GUARD"  # The guard's orders, in the format of `orders`.
+MOVED = "_DEVSEL_MOVED"  # The variables that the guard has left otherwise than they were selected.
+PASSED = "_DEVSEL_PASSED"  # The variables for Apptainer to pass into a clean container.
 # The hook reads these two as well, so `pack` and `unpack` have their format.
 CAP = "_DEVSEL_CAP"  # The limits that hold a job to its reservation.
 CPUS = "_DEVSEL_CPUS"  # The CPUs for a child that its parent could not bind.
+# Under --cleanenv, Apptainer and Singularity pass on only the variables that have these prefixes.
+CONTAINER_PREFIXES = ("APPTAINERENV_", "SINGULARITYENV_")
 
 if sys.platform == "win32":
     HOST = os.environ.get("COMPUTERNAME", "")
@@ -82,3 +86,7 @@ def in_force(name: str, keys: set[str], *, through_steps: bool = False) -> Any:
     note = unpack(os.environ.get(name), keys)
     left = note and Scope(note["machine"], str(note["job"])).left_by(os.environ)
     return None if left and not (through_steps and left == {"step"}) else note
+
+
+def for_containers(variables: Mapping[str, str | None]) -> dict[str, str | None]:
+    return {prefix + name: variables[name] for prefix in CONTAINER_PREFIXES for name in variables}

@@ -15,8 +15,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
-# Under --cleanenv, Apptainer and Singularity pass on only the variables that have these prefixes.
-CONTAINER_PREFIXES = ("APPTAINERENV_", "SINGULARITYENV_")
 _ESCAPES = (("%", "%25"), ("|", "%7C"), (" ", "%20"))
 _EMPTY = "%00"
 
@@ -118,6 +116,18 @@ def in_force() -> Orders | None:
     return None if orders is None or orders.scope.left_by(os.environ) else orders
 
 
+def note_on(held: Orders, values: Mapping[str, str | None]) -> str | None:
+    """By this, a child tells what the guard has left from what others have written since."""
+    moved = [setting(name, value) for name, value in values.items() if value != held.selected[name]]
+    return record(*moved) or None
+
+
+def as_last_left(held: Orders, env: Mapping[str, str]) -> dict[str, str | None]:
+    """The watched variables, as the guard last left them in this process or in an ancestor."""
+    moved = {each.name: each.selected for each in map(Variable, _words(env.get(notes.MOVED, "")))}
+    return {name: moved.get(name, value) for name, value in held.selected.items()}
+
+
 def record(*words: str | None) -> str:
     """One record of the orders. A None is left out."""
     return " ".join(_escaped(word) for word in words if word is not None)
@@ -125,10 +135,6 @@ def record(*words: str | None) -> str:
 
 def setting(name: str, value: str | None) -> str:
     return name if value is None else f"{name}={value}"
-
-
-def for_containers(variables: Mapping[str, str | None]) -> dict[str, str | None]:
-    return {prefix + name: variables[name] for prefix in CONTAINER_PREFIXES for name in variables}
 
 
 def _escaped(word: str) -> str:

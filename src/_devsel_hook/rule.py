@@ -1,6 +1,6 @@
 """The guard's rule: what a program's own masks mean among the cards of its job.
 
-It works on strings alone and keeps no state, so all the processes of a job agree. It leaves its own
+It works on strings alone, and a value means the same in every process of a job. It leaves its own
 results as they are. tests/cases/guard.json has its cases.
 """
 
@@ -31,7 +31,7 @@ class Card:
 
 
 class Ruling:
-    """What the watched variables of `env` come to, once `written` is written over them.
+    """What the watched variables come to, once `written` is written over their values `before`.
 
     values:    those that all the watched variables are to have.
     shown:     the names of the cards that are then shown.
@@ -39,14 +39,13 @@ class Ruling:
     """
 
     def __init__(
-        self, orders: Orders, env: Mapping[str, str], written: Mapping[str, str | None]
+        self, orders: Orders, before: Mapping[str, str | None], written: Mapping[str, str | None]
     ) -> None:
-        before = {name: env.get(name, selected) for name, selected in orders.selected.items()}
         self.values = {**before, **written}
         self.shown: list[str] = []
         self.overruled: set[str] = set()
+        self._before = before
         self._written = written
-        self._changed = {name for name, value in written.items() if value != before[name]}
         self._steering: set[str] = set()
         for name, value in written.items():
             if value is None and orders.selected[name] is not None:
@@ -58,30 +57,40 @@ class Ruling:
             self._pin(variable)
 
     def _hold(self, group: Group, runtime: Variable) -> list[str]:
-        """Each mask that has moved chooses among the cards that those before it have left."""
+        """Each mask that has a choice makes it among the cards that those before it have left."""
         cards = self._left_by_driver(group, runtime)
         masks = [*group.foreign, *group.aliases, runtime]
         self._steering.update(mask.name for mask in masks)
-        # A new choice replaces the program's earlier ones. It does not count inside them.
-        is_new_choice = (group.driver and group.driver.name in self._changed) or any(
-            mask.name in self._changed and _entries(self._written[mask.name], mask, cards)
-            for mask in masks
-        )
-        # To hide another vendor's cards is not to hide these.
-        heeded = [runtime, *(mask for mask in group.aliases if mask.value is not None)]
         choosing = [
             mask
-            for mask in filter(self._has_moved, masks)
-            if mask in heeded or _entries(self.values[mask.name], mask, cards)
+            for mask in masks
+            if self._has_moved(mask) and _is_a_choice(self.values[mask.name], mask, group)
         ]
+        is_new = self._is_a_new_choice(group, masks)
         for mask in choosing:
-            if mask.name in self._written or not is_new_choice:
+            if mask.name in self._written or not is_new:
                 cards = self._chosen_by(mask, cards)
         for mask in choosing:
             self._spell(mask, [] if mask in group.foreign else cards)
         if _joined(cards) != ",".join(runtime.entries):
             self._spell(runtime, cards)
         return [card.name for card in cards]
+
+    def _is_a_new_choice(self, group: Group, masks: list[Variable]) -> bool:
+        """Whether the write replaces the earlier choices, or else has to count inside them.
+
+        The runtime's mask only follows the driver's and the aliases, so it ends with them.
+        """
+
+        def chooses_anew(mask: Variable) -> bool:
+            old, new = self._before[mask.name], self._written[mask.name]
+            has_ended = mask in group.aliases and _is_a_choice(old, mask, group)
+            return old != new and (
+                mask is group.driver or has_ended or _is_a_choice(new, mask, group)
+            )
+
+        written = (mask for mask in (group.driver, *masks) if mask and mask.name in self._written)
+        return any(map(chooses_anew, written))
 
     def _left_by_driver(self, group: Group, runtime: Variable) -> list[Card]:
         """The cards that the driver's mask leaves, as the runtime's mask spells them."""
@@ -158,6 +167,12 @@ def _place_of(entry: str, cards: Sequence[Card]) -> tuple[int, str]:
         return own.index(number), dot + part
     remaining = [place for place in range(size) if own[place] not in run]
     return remaining[[other for other in run if other not in own].index(number)], dot + part
+
+
+def _is_a_choice(value: str | None, mask: Variable, group: Group) -> bool:
+    """To hide another vendor's cards is not to hide these, unless their runtime reads that mask."""
+    is_heeded = mask not in group.foreign and mask.value is not None
+    return value is not None and (is_heeded or bool(_entries(value, mask, [])))
 
 
 def _entries(value: str | None, mask: Variable, cards: Sequence[Card]) -> list[str] | None:

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from _devsel_hook import notes
 from devsel import _old_pickles
 from devsel._cluster.ranks import local_rank
 from devsel._config.settings import Settings
@@ -56,7 +57,7 @@ class Selection:
         """The variables to write, where None removes one."""
         changes = dict(self._plan.changes)
         if handover.would_be_overruled(changes, environment()):
-            return changes | handover.guarding(self._plan._replace(guard="off"))
+            return changes | {notes.GUARD: None}
         return changes
 
     def environ(self) -> dict[str, str]:

@@ -17,12 +17,9 @@ JOBS = {
 }
 
 
-def without_unset(values):
-    return {name: value for name, value in values.items() if value is not None}
-
-
 def on_arrival(job, values):
-    return Ruling(job, without_unset(values), values)
+    """In a process that has no note of what the guard has left."""
+    return Ruling(job, job.selected, {n: v for n, v in values.items() if v != job.selected[n]})
 
 
 @pytest.mark.parametrize("case", TABLE["cases"], ids=lambda case: f"{case['job']} {case['writes']}")
@@ -30,11 +27,10 @@ def test_the_table_of_cases(case):
     job = JOBS[case["job"]]
     values, expected = job.selected, job.selected | case["values"]
     for written in case["writes"]:
-        ruling = Ruling(job, without_unset(values), written)
+        ruling = Ruling(job, values, written)
         values = ruling.values
     assert (values, bool(ruling.overruled)) == (expected, case["says"])
-    if len(case["writes"]) == 1:
-        assert on_arrival(job, job.selected | written).values == expected
+    assert orders.as_last_left(job, {"_DEVSEL_MOVED": orders.note_on(job, values) or ""}) == values
 
 
 def meant(numbers, own):
@@ -69,7 +65,7 @@ def test_after_any_writes_the_masks_have_only_the_jobs_entries_and_a_child_agree
     values = job.selected
     writes = st.dictionaries(st.sampled_from(list(values)), VALUES, min_size=1, max_size=3)
     for written in data.draw(st.lists(writes, min_size=1, max_size=4)):
-        values = (ruling := Ruling(job, without_unset(values), written)).values
+        values = (ruling := Ruling(job, values, written)).values
         assert all(values[each.name] in (each.selected, each.value) for each in job.pinned)
         for group in job.groups:
             has_driver_moved = group.driver and values[group.driver.name] != group.driver.selected

@@ -112,7 +112,8 @@ def _survey(selector: str | None, machine: Machine, *, everything: bool, for_que
         rows.sort(key=lambda row: row.device.backend == "cpu")
     problems = inventory.faults(names) + _measure(rows, inventory)
     waiters = _find_claims(rows, inventory)
-    warnings = inventory.mask_warnings()
+    warnings = inventory.mask_warnings() + list(machine.bounds.warnings.values())
+    warnings += [text for name, text in machine.bounds.remarks.items() if not inventory.of(name)]
     bad_configuration = None
     try:
         warnings += [] if for_queue else _mark_avoided(rows, machine.preferences())

@@ -11,17 +11,21 @@ from _devsel_hook.interrupts import Waiting
 from devsel._os.environ import Environment
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
+_WORD = re.compile(r"""[^\s'";&|()]+""")
 _PATIENCE = 10  # seconds
 _LONGEST_HEAD = 512  # bytes. pip names a Python that has a long path in a script's second line.
 
 
 def named_by(command: Sequence[str], env: Environment) -> str | None:
-    """As in `python app.py`, `nohup .venv/bin/python app.py`, `torchrun …` or `uv run …`."""
-    if list(command[:2]) == ["uv", "run"]:
-        return _of_the_project(env)
-    words = [*command, *(word for program in command[:1] for word in _head_of(program, env))]
-    pythons = (word for word in words if _PYTHON.fullmatch(os.path.basename(word)))
-    return next(filter(None, (_which(python, env) for python in pythons)), None)
+    """As in `nohup .venv/bin/python a.py`, `sh -c 'python a.py'`, `torchrun …` or `uv run …`."""
+    words = [word for argument in command for word in (argument, *_WORD.findall(argument))]
+    for word in (*words, *(word for program in command[:1] for word in _head_of(program, env))):
+        name = os.path.basename(word)
+        if name in ("uv", "uv.exe") and "run" in words:
+            return _of_the_project(env)
+        if _PYTHON.fullmatch(name) and (python := _which(word, env)):
+            return python
+    return None
 
 
 def on_the_path(env: Environment) -> str | None:
@@ -66,7 +70,7 @@ def _head_of(program: str, env: Environment) -> list[str]:
         return []
     if not first.startswith("#!"):
         return []
-    return re.findall(r"""[^\s'"]+""", first[2:] + (second if "exec'" in second else ""))
+    return _WORD.findall(first[2:] + (second if "exec'" in second else ""))
 
 
 def _of_the_project(env: Environment) -> str | None:

@@ -8,13 +8,13 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from _devsel_hook import ceilings, notes, orders
+from _devsel_hook import notes, orders
 from _devsel_hook.notes import Scope
 from devsel import _report
 from devsel._config.settings import Settings
 from devsel._os import topology
 from devsel._os.environ import Changes, Environment, with_changes
-from devsel._plan import codec, record
+from devsel._plan import apptainer, codec, record
 from devsel._plan.plan import Plan
 from devsel.backends._runtimes import JAX_VARIABLES
 
@@ -56,32 +56,26 @@ def variables_for(plan: Plan) -> Changes:
         "DEVSEL": None,
         **plan.backend_variables,
         **plan.changes,
-        **orders.for_containers({n: v for n, v in plan.changes.items() if n in ceilings.NAMES}),
         notes.LEASES: ",".join(plan.leases) or None,
         notes.RECORD: codec.pack(record.encode(plan)),
         notes.CAP: plan.cap,
-        **(guarding(plan) if plan.hides else {}),
+        **(guarding(plan) | apptainer.copies_for(plan) if plan.hides else {}),
     }
 
 
 def guarding(plan: Plan) -> Changes:
-    """The guard's orders, and the copies of its variables that reach a container's clean start.
-
-    A copy would also overrule a program's own value, so there are none unless the guard keeps.
-    """
+    """The guard's notes."""
     masks = {n: value for n, value in plan.backend_variables.items() if n not in JAX_VARIABLES}
     # A plan of release 0.2.0 does not say how its masks spell its cards.
     pinned = (orders.record("pinned", orders.setting(n, v), v) for n, v in masks.items())
-    head = orders.record(plan.guard, notes.HOST, plan.job)
-    return {
-        **orders.for_containers(masks if plan.guard == "keep" else dict.fromkeys(masks)),
-        notes.GUARD: None if plan.guard == "off" else f"{head}|{plan.orders or '|'.join(pinned)}",
-    }
+    text = f"{orders.record(plan.guard, notes.HOST, plan.job)}|{plan.orders or '|'.join(pinned)}"
+    return {notes.GUARD: None if plan.guard == "off" else text, notes.MOVED: None}
 
 
 def with_the_hook(variables: Changes, env: Environment) -> Changes:
-    """`variables`, and a PYTHONPATH that has the hook's folder if the notes then need that."""
+    """`variables`, and the paths of the hook and of Apptainer's file, if the notes need those."""
     after = with_changes(env, variables)
+    variables = variables | apptainer.naming_the_file(after)
     is_needed = any(note in after for note in (notes.GUARD, notes.CAP, notes.CPUS))
     folders = after["PYTHONPATH"].split(os.pathsep) if after.get("PYTHONPATH") else []
     if is_needed == (_HOOK_FOLDER in folders):
@@ -101,14 +95,16 @@ def cpus_for(plan: Plan, settings: Settings) -> frozenset[int] | None:
 
 def taken_back(plan: Plan, env: Environment) -> Changes:
     """The changes that undo what a plan, or its guard, has written and `env` still has."""
+    held = orders.read(env)
+    left = orders.as_last_left(held, env) if held else {}
     changes = {
         name: before
         for name, before in plan.before.items()
         if env.get(name, before) != before
-        and (env[name] == plan.backend_variables.get(name) or _is_the_guards(name, env))
+        and env[name] in (plan.backend_variables.get(name), left.get(name))
     }
-    given = (name for name, value in variables_for(plan).items() if value is not None)
-    return changes | dict.fromkeys(n for n in given if n.startswith(orders.CONTAINER_PREFIXES))
+    given = (name for name, value in apptainer.copies_for(plan).items() if value is not None)
+    return changes | dict.fromkeys(n for n in given if n.startswith(notes.CONTAINER_PREFIXES))
 
 
 def would_be_overruled(changes: Changes, env: Environment) -> bool:
@@ -117,16 +113,6 @@ def would_be_overruled(changes: Changes, env: Environment) -> bool:
 
     if (held := orders.read(env)) is None:
         return False
-    child = with_changes(env, changes)
-    arrived_with = {name: child.get(name) for name in held.selected}
-    return Ruling(held, child, arrived_with).values != arrived_with
-
-
-def _is_the_guards(name: str, env: Environment) -> bool:
-    """Whether a variable has a value that the guard may have given it: one of the job's cards."""
-    from _devsel_hook.rule import Ruling
-
-    held = orders.read(env)
-    if held is None or name not in held.selected:
-        return False
-    return Ruling(held, {}, {name: env[name]}).values[name] == env[name]
+    before = orders.as_last_left(held, env)
+    written = {name: value for name, value in changes.items() if name in before}
+    return Ruling(held, before, written).values != before | written

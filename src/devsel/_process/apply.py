@@ -7,7 +7,7 @@ from _devsel_hook import interrupts, notes
 from devsel import _report
 from devsel._config.settings import Settings
 from devsel._os.environ import Changes, Environment
-from devsel._plan import handover
+from devsel._plan import apptainer, handover
 from devsel._plan.plan import Plan
 from devsel._process.reused import retire_idle_workers
 from devsel._process.state import State, commit
@@ -69,8 +69,8 @@ def _variables_to_write(plan: Plan, machine: Machine) -> Changes:
     if plan.hides:
         return variables
     if _moves(plan, machine):  # It undoes an earlier use(), and that call's guard with it.
-        guarded = handover.guarding(plan)
-        variables |= {name: machine.arrival_env.get(name) for name in guarded}
+        holding = handover.guarding(plan) | apptainer.copies_for(plan)
+        variables |= {name: machine.arrival_env.get(name) for name in holding}
     # Nothing is hidden, so a record is written only for two reasons: to tell children what a pick
     # came to, or to replace an earlier record.
     if not plan.owner.has_pick and notes.RECORD not in machine.current_env:

@@ -4,6 +4,7 @@ import os
 import select
 import stat
 import sys
+from contextlib import suppress
 from types import FrameType
 from typing import Literal
 
@@ -31,14 +32,15 @@ def stdin_pipe() -> Literal["data", "open", "ended"] | None:
         return None
     if stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFSOCK):
         return None
-    if not hasattr(select, "poll"):  # Some builds for macOS lack it.
-        return None
-    poll = select.poll()
-    poll.register(0, select.POLLIN)
-    events = sum(event for _, event in poll.poll(0))
-    if events & select.POLLIN:
-        return "data"
-    return "ended" if events else "open"
+    if not select.select([0], [], [], 0)[0]:
+        return "open"
+    import fcntl
+    import termios
+
+    with suppress(OSError):  # A socket that listens has no bytes to count.
+        if any(fcntl.ioctl(0, termios.FIONREAD, bytes(4))):
+            return "data"
+    return "ended"
 
 
 def working_directory() -> str | None:

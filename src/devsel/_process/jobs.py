@@ -21,7 +21,16 @@ from devsel._text import listed
 from devsel.backends._masks import named_in
 from devsel.backends._registry import INSTALLED
 
-_NOTES = (notes.RECORD, notes.LEASES, notes.CALLS, notes.GUARD, notes.CAP, notes.CPUS)
+_NOTES = (
+    notes.RECORD,
+    notes.LEASES,
+    notes.CALLS,
+    notes.GUARD,
+    notes.MOVED,
+    notes.PASSED,
+    notes.CAP,
+    notes.CPUS,
+)
 
 
 def leave_submitters_selection() -> None:

@@ -11,8 +11,11 @@ def retire_idle_workers() -> None:
     _retire_fork_server()
     for module in filter(None, map(sys.modules.get, _REUSING)):
         storage = getattr(module, "_executor_storage", None)  # Newer ones keep one for each thread.
-        if executor := getattr(storage, "executor", None) or getattr(module, "_executor", None):
-            executor.shutdown(wait=False)
+        # An executor ends once nobody has it. To shut it down would break whoever still does.
+        if storage:
+            storage.executor = None
+        else:
+            vars(module)["_executor"] = None
 
 
 def _retire_fork_server() -> None:

@@ -1,11 +1,11 @@
 """The open files to which this process has written, and would write again after a respawn."""
 
 import gc
-import io
 import os
+import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,8 @@ from devsel._os import files, processes
 from devsel._process import beginning
 
 _OWN_DESCRIPTORS = "/dev/fd"
+# Such as run.log, train_log.txt and logs/run1.txt. A table such as log.csv holds results.
+_LOG = re.compile(r"\.log$|(?<![a-z])log(s|file)?(?![a-z])[^/.]*(/[^/.]*)?(\.txt|\.out)?$", re.I)
 
 
 def written_files() -> Iterator[str]:
@@ -21,30 +23,42 @@ def written_files() -> Iterator[str]:
     Drivers keep files of their own open, so one counts only if it is Python's, or is appended to.
     """
     objects = gc.get_objects()
-    pythons = (file for file in _of_kind(io.FileIO, objects) if not file.closed)
-    updated = _descriptors(file for file in pythons if file.mode not in ("rb", "wb"))
-    handlers = _of_kind(getattr(sys.modules.get("logging"), "StreamHandler", ()), objects)
-    streams = _descriptors(getattr(handler, "stream", None) for handler in handlers)
-    logs = set(map(beginning.file_behind, (1, 2, *streams)))
+    updated, logs = _updated_in_place(objects), _logs(objects)
     for descriptor in files.numbered_entries(_OWN_DESCRIPTORS):
         with suppress(OSError):  # Listing them has opened one, which is closed again.
             if (descriptor in updated or _appends(descriptor)) and _has_changed(descriptor):
                 path = os.path.realpath(f"{_OWN_DESCRIPTORS}/{descriptor}")
-                is_log = "log" in os.path.basename(path).lower().split(".")
-                if not is_log and beginning.file_behind(descriptor) not in logs:
+                if not _LOG.search(path) and beginning.file_behind(descriptor) not in logs:
                     yield path
-    for database in _of_kind(getattr(sys.modules.get("sqlite3"), "Connection", ()), objects):
+    for database in _of_class("sqlite3.Connection", objects):
         with suppress(sys.modules["sqlite3"].Error):  # It is closed, or another thread's.
             if database.total_changes:
                 yield from (row[2] for row in database.execute("PRAGMA database_list") if row[2])
 
 
-def _of_kind(kind: Any, objects: list[Any]) -> list[Any]:
+def _updated_in_place(objects: list[Any]) -> set[int]:
+    """The raw file does not tell "w+" from "r+", but what is wrapped round it may."""
+    raw = (file for file in _of_class("io.FileIO", objects) if file.mode not in ("rb", "wb"))
+    texts = (
+        text for text in _of_class("io.TextIOWrapper", objects) if "w" in vars(text).get("mode", "")
+    )
+    temporary = _of_class("tempfile._TemporaryFileWrapper", objects)
+    return _descriptors(raw) - _descriptors([*texts, *temporary])
+
+
+def _logs(objects: list[Any]) -> set[tuple[int, int] | None]:
+    streams = (vars(handler).get("stream") for handler in _of_class("logging.Handler", objects))
+    return set(map(beginning.file_behind, (1, 2, *_descriptors(streams))))
+
+
+def _of_class(name: str, objects: list[Any]) -> list[Any]:
     """`isinstance` would ask each object for its class, and wake lazy ones."""
+    module, _, member = name.partition(".")
+    kind = getattr(sys.modules.get(module), member, ())
     return [each for each in objects if issubclass(type(each), kind)]
 
 
-def _descriptors(streams: Iterator[Any]) -> set[int]:
+def _descriptors(streams: Iterable[Any]) -> set[int]:
     found = set()
     for stream in streams:
         with suppress(AttributeError, OSError, ValueError):

@@ -116,10 +116,10 @@ def _has_slurms_own_mask(granted: "Granted", name: str, inventory: Inventory) ->
 def _asked_for(name: str, inventory: Inventory) -> list[Device]:
     """What the masks show. If a script has overwritten the first of two, the second is stale."""
     visible, backend, env = shown(inventory.of(name)), inventory.backends[name], inventory.env
-    later = backend.masks_in(env)[:-1]
-    if visible or not later or not all(named_in(env[mask]) for mask in later):
+    second = backend.masks_in(env)[:-1]  # The one that filters first comes last.
+    if visible or not second or not all(named_in(env[mask]) for mask in second):
         return visible
-    return shown(Inventory(inventory.backends, with_changes(env, dict.fromkeys(later))).of(name))
+    return shown(Inventory(inventory.backends, with_changes(env, dict.fromkeys(second))).of(name))
 
 
 def _unmasked(name: str, inventory: Inventory) -> Inventory:

@@ -20,10 +20,11 @@ def orders_for(
     chosen = {inventory.backends[name]: own for name, own in visible.items() if name != "cpu"}
     masks = {each: each.mask_entries(own, inventory.env, layer) for each, own in chosen.items()}
     own_masks = set(chain(*masks.values()))
+    first = next(iter(chosen), None)  # A script means another vendor's mask for this one.
     records: list[str] = []
     for backend, devices in chosen.items():
         records.append(record("cards", *(f"{device}={device.uuid or ''}" for device in devices)))
-        if not records[1:] and masks[backend]:  # A script means its mask for the first of them.
+        if backend is first and masks[backend]:
             records += orders.for_others_masks(backend, but_not=own_masks)
         records += orders.for_own_masks(backend, masks[backend])
     # What hides other devices stays as it is, and so does what gives the entries their meaning.
@@ -59,8 +60,8 @@ class _Orders:
         self.hiding = self._plain_masks | _hiding_for_the_cpu(inventory)
 
     def for_own_masks(self, backend: Backend, masks: Mapping[str, Sequence[str]]) -> Iterator[str]:
-        roles = ("driver", "runtime")[2 - len(masks) :]
-        for role, (name, entries) in zip(roles, masks.items(), strict=True):
+        for name, entries in masks.items():
+            role = "runtime" if name == list(masks)[-1] else "driver"
             terms = (self._selected.get(name) or "").split(";")
             own = f"{backend.sycl_name}:"  # SYCL's variable has a term for each of its backends.
             template = ";".join(own + "{}" if term.startswith(own) else term for term in terms)

@@ -219,8 +219,8 @@ def test_the_compose_recipe(on):
     assert "start this with devsel run" in host.run(*config, status=1).stderr
 
 
-@pytest.mark.parametrize("option", ["", "--cleanenv"])
-def test_the_apptainer_recipe(on, option):
+@pytest.fixture
+def with_apptainer(on):
     """The image is an empty folder, into which this machine's own files are mounted."""
     host, apptainer = on("nvidia"), supplies.conda("apptainer=1.4.5") / "bin"
     shared = "/usr", "/lib", "/lib64", "/bin", sys.base_prefix, sys.prefix, ROOT, supplies.CACHE
@@ -234,9 +234,26 @@ def test_the_apptainer_recipe(on, option):
     }
     for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "STANDIN_NVIDIA", "STANDIN_MEMORY"):
         host.env[f"APPTAINERENV_{name}"] = host.env[name]
-    line = recipe("Apptainer")[0].replace("--nv", f"--nv {option}")
+    return host
+
+
+@pytest.mark.parametrize("options", ["", "--cleanenv", "--cleanenv --env-file own.env"])
+def test_the_apptainer_recipe(with_apptainer, options):
+    host, line = with_apptainer, recipe("Apptainer")[0].replace("--nv", f"--nv {options}")
+    host.script("OWN=1", "own.env")
     _, _, seen = held_by(host, *supplies.without_network(), "sh", "-c", line)
     assert seen == [CUDA[5]]
+
+
+def test_a_clean_container_gets_the_card_that_a_launcher_or_a_new_job_has_for_it(with_apptainer):
+    script = """
+        inside="apptainer exec --nv --cleanenv image.sif python -S -m witness"
+        for card in 5 -1; do CUDA_VISIBLE_DEVICES=$card $inside; done
+        PBS_JOBID=7 CUDA_VISIBLE_DEVICES=2 $inside
+    """
+    command = "devsel", "run", "cuda:4,5", "--", "sh", "-ec", script
+    result = with_apptainer.run(*supplies.without_network(), *command)
+    assert result.values == [cards(5), {}, cards(2)]
 
 
 def test_the_systemd_recipe(on):

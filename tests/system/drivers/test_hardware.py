@@ -251,11 +251,11 @@ def test_a_command_goes_by_the_torch_of_its_own_python(on):
         return host.devsel("run", "auto", "--", *command, **options).value
 
     assert card_of("nohup", f"{programs}/python", "-m", "witness") == cards(1)
+    assert card_of("sh", "-c", f"true && {programs}/python -m witness") == cards(1)
     assert card_of("./train") == cards(1)
     assert card_of("project/uv", env=active) == cards(1)
     assert card_of("empty/bin/python", "-m", "witness", env=active) == cards(0)
-    project = {"cwd": host.folder / "project", "env": {"PATH": f".:{host.env['PATH']}"}}
-    assert card_of("uv", "run", "app.py", **project) == cards(1)
+    assert card_of("nohup", "./uv", "run", "app.py", cwd=host.folder / "project") == cards(1)
 
 
 @pytest.mark.parametrize(

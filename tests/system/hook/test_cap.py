@@ -27,7 +27,7 @@ SIX_OF_24 = {JAX: "0.218750", CUPY: str(5376 * MIB), TF: "true"}
     ("users", "differences", "lines"),
     [
         ({}, {}, 0),
-        ({JAX: "0.1", CUPY: "10%"}, {JAX: "0.1", CUPY: "10%"}, 0),
+        ({JAX: "0.1", CUPY: "10%", TF: "True"}, {JAX: "0.1", CUPY: "10%", TF: "True"}, 0),
         ({JAX: "0.95", CUPY: "50%", TF: "false"}, {}, 3),
         ({JAX: "0", CUPY: "much"}, {}, 2),
         ({NEWER_JAX: "0.1"}, {JAX: None, NEWER_JAX: "0.1"}, 0),

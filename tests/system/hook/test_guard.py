@@ -116,6 +116,31 @@ def test_every_way_of_writing_is_held(on, statements, seen, lines):
     assert len(result.stderr.splitlines()) == lines
 
 
+@pytest.mark.parametrize(("own", "dealt"), [("", CVD), ("0", HIP)])
+def test_what_a_launcher_has_chosen_for_itself_does_not_bind_its_workers(on, own, dealt):
+    deal = f"""
+import subprocess, sys
+env[{CVD!r}] = {own!r}
+for card in "45":
+    subprocess.run([sys.executable, "-m", "witness"], env=env | {{{dealt!r}: card}})
+del env[{CVD!r}]
+"""
+    result = writes(on("amd-idle"), "gpu:4,5", deal)
+    assert result.values == [on_cards("amd", *numbers) for numbers in ([4], [5], [4, 5])]
+
+
+def test_workers_that_import_the_script_again_do_not_repeat_the_line(on):
+    code = f"""
+        import multiprocessing
+        os.environ[{CVD!r}] = "0"
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                witness.report(pool.apply(witness.seen))
+    """
+    result = run(on("nvidia"), code, env={"DEVSEL": "cuda:5"})
+    assert (result.value, len(result.stderr.splitlines())) == (cards(5), 1)
+
+
 def test_the_order_that_scripts_set_by_habit_stands_where_it_is_harmless(on):
     statements = f"env[{ORDER!r}] = 'PCI_BUS_ID'; assert env[{ORDER!r}] == 'PCI_BUS_ID'"
     result = writes(on("nvidia"), "cuda:1", statements, **{CVD: "4,5"})
@@ -246,6 +271,7 @@ def test_the_changes_of_another_selection_take_a_child_past_this_ones_guard(on):
         ),
         ("cuda:5,2", "Invalid device id", "cuda:5, cuda:2, which it must call 0 to 1"),
         ("cpu", "No CUDA GPUs are available", "this job has no GPU"),
+        ("cpu", "Attempting to deserialize object on a CUDA device", "this job has no GPU"),
         ("cuda:5", "CUDA out of memory", None),
         ("cuda:5", "another fault", None),
     ],

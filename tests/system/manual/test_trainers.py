@@ -53,7 +53,9 @@ def host(on):
 
 
 def cards_of(host, line):
-    return sorted(host.run(*supplies.without_network(), "sh", "-c", line).values)
+    result = host.run(*supplies.without_network(), "sh", "-c", line)
+    assert "devsel:" not in result.stderr
+    return sorted(result.values)
 
 
 @pytest.mark.parametrize("count", [1, 2])

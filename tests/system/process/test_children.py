@@ -196,9 +196,9 @@ def test_reused_workers_give_way_to_new_ones_that_have_the_selection(on, package
         on("nvidia"),
         f"""
         from {package}.reusable_executor import get_reusable_executor
-        under_way = get_reusable_executor(1).submit(int, "7")
+        (earlier := get_reusable_executor(1)).submit(int).result()
         devsel.use("cuda:2")
-        assert under_way.result() == 7
+        assert earlier.submit(int, "7").result() == 7
         witness.report(get_reusable_executor(1).submit(witness.seen).result())
     """,
     )

@@ -1,6 +1,7 @@
 """A choice that comes after a runtime has started."""
 
 import os
+import socket
 import sys
 import zipapp
 
@@ -118,7 +119,8 @@ def test_numbers_count_inside_devsel_before_and_after_a_restart(on):
         ("devsel.use('cuda:1'); select()", "would only repeat the earlier use()"),
         ("os.environ['CUDA_VISIBLE_DEVICES'] = '4,5,6'; select(guard='off')", "once already"),
         ("f = open('rows', 'a'); print(1, file=f, flush=True); select()", "has written to"),
-        ("f = open('rows', 'w+'); print(1, file=f, flush=True); select()", "has written to"),
+        ("f = open('log.csv', 'a'); print(1, file=f, flush=True); select()", "has written to"),
+        ("f = open('app.py', 'r+'); print(f.read(), file=f, flush=True); select()", "app.py"),
         ("os.write(os.open('rows', os.O_CREAT | os.O_RDWR | os.O_APPEND), b'1'); select()", "rows"),
         (
             "import sqlite3; d = sqlite3.connect('rows')\n"
@@ -197,8 +199,11 @@ def test_input_that_a_module_has_read_before_the_import_is_not_lost(on, read):
     host.script(f"import sys; text = {read}", "loader.py")
     job = sys.executable, host.script(f"import loader{REFUSED}select()")
     assert "have read from stdin" in host.run(*job, input="one\n").value
-    with open(host.folder / "loader.py") as file:
-        assert "have read from stdin" in host.run(*job, stdin=file).value
+    near, far = socket.socketpair()
+    near.close()
+    with far, open(host.folder / "loader.py") as file:
+        for stdin in (far, file):
+            assert "have read from stdin" in host.run(*job, stdin=stdin).value
 
 
 def test_logs_and_files_that_a_restart_cannot_spoil_are_no_reason_to_refuse(on):
@@ -208,7 +213,9 @@ def test_logs_and_files_that_a_restart_cannot_spoil_are_no_reason_to_refuse(on):
 import logging, tempfile
 logging.basicConfig(filename="events.txt")
 logging.error("started")
-kept = open("rows", "a"), open("run.log", "a"), open("table", "w"), tempfile.TemporaryFile("w")
+os.makedirs("logs", exist_ok=True)
+kept = [open(name, "a") for name in ("rows", "run.log", "train_log.txt", "logs/run1.txt")]
+kept += open("table", "w"), open("sheet", "w+"), tempfile.NamedTemporaryFile("w", dir=".")
 for file in kept[1:]:
     print(1, file=file, flush=True)
 select()
@@ -305,13 +312,14 @@ def test_a_notebook_kernel_lives_on(on):
             witness.report([reply.get("ename"), reply.get("evalue"), *filter(None, shown)])
         try:
             cell("import devsel, dpctl, witness; kept = 7; devsel.use('1'); devsel.use('xpu:3')")
+            cell("import os; os.environ['ZE_AFFINITY_MASK'] = '0'")
             cell("dpctl.get_devices(); devsel.use('xpu:3'); devsel.use('level_zero:gpu:2')")
             cell("pool = devsel.DevicePoolExecutor('xpu:2'); work = lambda: (kept, witness.xpu())")
             cell("work(), pool.submit(work).result()")
         finally:
             manager.shutdown_kernel(now=True)
     """)
-    chosen, late, _, after = result.values
+    chosen, _, late, _, after = result.values
     assert chosen == [None, None, "<Selection xpu:3 (card3, 0000:1e:00.0) as xpu:0>"]
     assert late[0] == "TooLateError"
     assert "Restart the kernel" in late[1]

@@ -49,9 +49,11 @@ def test_the_allocation_is_cut_to_the_grant(on, machine, env, numbers, lines):
     assert len(result.stderr.splitlines()) == lines
 
 
-def test_an_error_names_the_grant(on):
-    error = on("nvidia").devsel("env", "cuda:1", env={SGE: "6"}, status=69).stderr
+def test_an_error_and_an_empty_table_name_the_grant(on):
+    host = on("nvidia")
+    error = host.devsel("env", "cuda:1", env={SGE: "6"}, status=69).stderr
     assert "Grid Engine has granted this job 1 GPU." in error
+    assert "has granted this job no GPU" in host.devsel(env={CONTAINER: "none"}).stderr
 
 
 def test_a_job_of_grid_engine_has_its_own_cards_and_not_its_submitters(on):

@@ -128,3 +128,13 @@ def test_a_function_from_a_folder_that_the_program_has_left_is_found(on):
     (host := on("none")).script("def answer(): return 42", "mine.py")
     code = "import os, mine; from devsel import on; os.chdir('/'); print(on('cpu')(mine.answer)())"
     assert host.run(sys.executable, "-c", code).stdout == "42\n"
+
+
+def test_an_error_that_the_selection_has_caused_says_so(on):
+    code = """
+        @devsel.on("cuda:5")
+        def work():
+            raise RuntimeError("CUDA error: invalid device ordinal")
+        work()
+    """
+    assert "devsel: this job has only cuda:5" in run(on("nvidia"), code, status=1).stderr

@@ -56,7 +56,7 @@ def nvidia(on):
 
 def test_a_submitters_cap_does_not_follow_its_job(nvidia):
     result = nvidia.run("""
-        echo 'env | grep -c "^CUPY_\\|^APPTAINERENV_XLA_\\|^_DEVSEL_CAP" || true' > count.sh
+        echo 'env | grep -c "^CUPY_\\|^XLA_\\|^_DEVSEL_CAP" || true' > count.sh
         echo 'import os; os.system("sh count.sh")' > count.py
         devsel run 7,reserve=6G -- sh -c 'python count.py; srun -Q --gres=gpu:1 python count.py'
     """)

@@ -86,7 +86,8 @@ class Cuda(Backend):
         from devsel.backends._nvidia import numbering
 
         # Scripts set the order by habit. Beside an inherited mask, it matters only on unlike cards.
-        is_harmless = MASK in env and numbering.orders_agree(env)
+        has_numbers = all(device.placement.entry.isdigit() for device in devices)
+        is_harmless = not has_numbers or (MASK in env and numbering.orders_agree(env))
         return {} if is_harmless else {ORDER: "FASTEST_FIRST"}
 
     def started(self, env: Environment) -> bool:
