@@ -128,16 +128,16 @@ def _probes_of_late_use(host):
 
     The dynamic linker writes a file for each pid, however that process was started.
     """
-    tracing = {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": host.folder / "loaded"}
+    tracing = {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": host.folder / "loaded.log"}
     own = host.python(_LATE_USE, env=tracing).values
     return sum(
         trace.suffix[1:] not in own and "libze_intel_gpu" in trace.read_text()
-        for trace in host.folder.glob("loaded.*")
+        for trace in host.folder.glob("loaded.log.*")
     )
 
 
 def _variables_under(host, selector):
-    """All that `devsel run` gives its command. After `free`, that includes PYTHONPATH."""
+    """All that `devsel run` gives its command."""
     code = "import json, os; print(json.dumps(dict(os.environ)))"
     return host.devsel("run", selector, "--", sys.executable, "-c", code).json
 

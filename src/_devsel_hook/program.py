@@ -61,7 +61,7 @@ def make_way(modules_before: set[str]) -> None:
     Python puts the program's folder first on `sys.path` only after the hook has run.
     """
     new = [name for name in sys.modules if name not in modules_before and "devsel" not in name]
-    for folder in _programs_folder() if set(new) - {"__future__"} else ():
+    for folder in _programs_folder() if set(new) - {"__future__", "atexit"} else ():
         alike = {entry.partition(".")[0] for entry in _entries(folder)}.intersection(new)
         own = {name for name in alike if _find(name, [folder])}
         for name in new:

@@ -14,7 +14,9 @@ from devsel._process import beginning
 
 _OWN_DESCRIPTORS = "/dev/fd"
 # Such as run.log, train_log.txt and logs/run1.txt. A table such as log.csv holds results.
-_LOG = re.compile(r"\.log$|(?<![a-z])log(s|file)?(?![a-z])[^/.]*(/[^/.]*)?(\.txt|\.out)?$", re.I)
+_LOG = re.compile(
+    r"\.log[.\d]*$|(?<![a-z])log(s|file)?(?![a-z])[^/.]*(/[^/.]*)?(\.txt|\.out)?$", re.I
+)
 
 
 def written_files() -> Iterator[str]:
