@@ -9,6 +9,7 @@ from devsel._os import files
 
 _FORKED_WITHOUT_EXEC = 0x40  # The kernel's PF_FORKNOEXEC.
 _FIRST_NAMESPACE = 0xEFFFFFFC  # The kernel's PROC_PID_INIT_INO.
+_UPTIME_STEP = 0.01  # seconds, by which /proc/uptime may be behind.
 _START, _IGNORED_SIGNALS = 19, 30  # Their places among the fields that `_status` gives.
 
 
@@ -71,10 +72,11 @@ def is_forked() -> bool:
 
 def own_start() -> float:
     """The time at which this process began, or 0 if unknown. psutil's may be a second early."""
-    if sys.platform != "linux" or not (fields := _status("self")):
+    fields, uptime = _status("self"), files.read("/proc/uptime").split()
+    if sys.platform == "win32" or not (fields and uptime):
         return 0
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[_START]) / os.sysconf("SC_CLK_TCK")
-    return time.time() - age
+    age = float(uptime[0]) - int(fields[_START]) / os.sysconf("SC_CLK_TCK")
+    return time.time() - age - _UPTIME_STEP
 
 
 def in_group(group: int) -> Iterator[int]:

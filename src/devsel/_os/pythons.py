@@ -65,12 +65,11 @@ def _head_of(program: str, env: Environment) -> list[str]:
     """The words with which a script names its interpreter."""
     try:
         with open(_which(program, env) or "", "rb") as file:
-            first, second, *_ = *os.fsdecode(file.read(_LONGEST_HEAD)).splitlines(), "", ""
+            first, second, *_ = *file.read(_LONGEST_HEAD).splitlines(), b"", b""
     except OSError:
         return []
-    if not first.startswith("#!"):
-        return []
-    return _WORD.findall(first[2:] + (second if "exec'" in second else ""))
+    head = first[2:] + (second if b"exec'" in second else b"") if first.startswith(b"#!") else b""
+    return _WORD.findall(head.decode(errors="surrogateescape"))
 
 
 def _of_the_project(env: Environment) -> str | None:
