@@ -171,19 +171,20 @@ class Ledger:
         """Take over a part in the ancestors' locks on `devices`, if those still stand."""
         return taking.join(self.view, devices)
 
+    def stand_in_queue(self, wants: Sequence[Want], selector: str, needs: int | None) -> None:
+        """The place is kept until the ledger is closed. `Waiter` says what the last two mean."""
+        marks = {mark for want in wants for mark in want.names(self.view).marks}
+        self.queue.wait_for(marks, selector, needs)
+
     def wait(
         self, wants: Sequence[Want], seconds: float, selector: str, needs: int | None
     ) -> Iterator[int]:
-        """Stand in the queue for at most `seconds`. After each pause, give the number ahead.
-
-        The place is kept until the ledger is closed. `Waiter` says what the last two mean.
-        """
+        """Stand in the queue for at most `seconds`. After each pause, give the number ahead."""
         position, moved_at = 0, time.monotonic()
         deadline = moved_at + seconds
         while (seconds_left := deadline - time.monotonic()) > 0:
             self.view.refresh()
-            marks = {mark for want in wants for mark in want.names(self.view).marks}
-            self.queue.wait_for(marks, selector, needs)
+            self.stand_in_queue(wants, selector, needs)
             if position != (now := self.queue.position()):
                 position, moved_at = now, time.monotonic()
             with Waiting():
@@ -197,11 +198,15 @@ class Ledger:
         The device locks alone prevent double claims. So a job that is stopped inside the gate is
         waited for only briefly, and an unusable gate is done without.
         """
+        deadline = time.monotonic() + _GATE_PATIENCE
         with ExitStack() as opened:
             with suppress(UnusableError):
-                gate = opened.enter_context(closing(self.view.directory.open("gate.lock")))
-                deadline = time.monotonic() + _GATE_PATIENCE
-                while not try_lock(gate) and time.monotonic() < deadline:
+                while time.monotonic() < deadline:
+                    # Each try opens it anew. After a cleaner, later jobs pass through a new one.
+                    gate = opened.enter_context(closing(self.view.directory.open("gate.lock")))
+                    if try_lock(gate):
+                        break
+                    opened.close()
                     time.sleep(0.001)
             yield
 

@@ -62,10 +62,13 @@ class Queue:
         """Join the queue, or stay in it. `Waiter` says what these mean on the ticket."""
         wants = marks | {f"selector={escape(selector[:_LONGEST_SELECTOR])}"}
         wants |= {f"needs={needs // MIB}"} if needs else set()
-        if self._ticket is None or wants != self._wants or not self._is_posted(self._ticket):
-            self._issue(wants)
-        elif time.monotonic() - self._renewed_at > _HEARTBEAT:
-            self._renew()
+        self._post(wants)
+
+    def stay(self) -> bool:
+        """Stay in the queue on the same terms. False if this process has not joined it."""
+        if self._ticket is not None:
+            self._post(self._wants)
+        return self._ticket is not None
 
     def leave(self) -> None:
         if self._name is not None and self._ticket is not None:
@@ -83,6 +86,12 @@ class Queue:
         return len(earlier) - next(
             (n for n, name in enumerate(earlier) if self._read(name)), len(earlier)
         )
+
+    def _post(self, wants: set[str]) -> None:
+        if self._ticket is None or wants != self._wants or not self._is_posted(self._ticket):
+            self._issue(wants)
+        elif time.monotonic() - self._renewed_at > _HEARTBEAT:
+            self._renew()
 
     def _is_posted(self, ticket: Descriptor) -> bool:
         return self._directory.is_named(ticket, str(self._name))

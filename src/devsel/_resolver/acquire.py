@@ -96,7 +96,7 @@ def find_devices(request: Request, machine: Machine) -> list[Device]:
 def _meet(selector: Selector, request: Request, machine: Machine) -> tuple[Met, list[Failure]]:
     """The first choice that can be met, and those before it. Raise if there is none."""
     choices = selector.without_auto(is_rank=machine.rank is not None).choices
-    with closing(Picker(request, machine)) as picker:
+    with closing(Picker(selector, request, machine)) as picker:
         met, failures = _attempt_each(choices, picker, request, machine)
         if not met and _busy_among(failures):
             from devsel._resolver.waiting import Wait

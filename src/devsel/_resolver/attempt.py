@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from devsel._claims.claim import Claim
+from devsel._claims.ledger import Want
 from devsel._cluster.ranks import Rank
 from devsel._device import Device, Obstacle
 from devsel._errors import NoDeviceError
@@ -79,6 +80,20 @@ class Busy:
     @property
     def candidates(self) -> list[Device]:
         return [device for match in self.awaited for device in match.candidates]
+
+    def want(self, device: Device) -> Want:
+        return Want(device, "reservation" if device in self.rooms else "claim")
+
+    @property
+    def wants(self) -> list[Want]:
+        return list(map(self.want, self.wanted))
+
+
+def least_room_of_use(busy: list[Busy]) -> int | None:
+    """Smaller room may go to later jobs. None unless it needs at most half of every device."""
+    rooms = [each.rooms.get(device) for each in busy for device in each.wanted]
+    needs = [room.needed for room in rooms if room and room.needed <= room.most / 2]
+    return min(needs, default=None) if len(needs) == len(rooms) else None
 
 
 # An error means that the allocation can never meet the choice, so waiting would not help.

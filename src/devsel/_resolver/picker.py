@@ -13,7 +13,7 @@ from devsel._device import Device, by_backend
 from devsel._errors import DevselError, NoDeviceError
 from devsel._os import processes
 from devsel._os.topology import numa_node
-from devsel._resolver.attempt import Busy, Met, share_of
+from devsel._resolver.attempt import Busy, Met, least_room_of_use, share_of
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request
 from devsel._selector.match import Match, Verdict
@@ -27,7 +27,7 @@ from devsel._selector.pick import (
     pick,
     takes_the_first_idle,
 )
-from devsel._selector.terms import Term
+from devsel._selector.terms import Selector, Term
 from devsel._text import counted, listed
 
 if TYPE_CHECKING:
@@ -40,8 +40,9 @@ _SETTLING, _SETTLING_PAUSE = 1.2, 0.1  # seconds
 class Picker:
     """Serves one request through all its attempts. It opens the ledger when one first needs it."""
 
-    def __init__(self, request: Request, machine: Machine) -> None:
+    def __init__(self, selector: Selector, request: Request, machine: Machine) -> None:
         self.ledger: Ledger | None = None
+        self._selector = selector
         self._request = request
         self._machine = machine
         self._facts = Facts(processes.own_pids(), may_share=request.locking != "required")
@@ -136,10 +137,17 @@ class Picker:
                 self._look(lockable)
             if not any(self._would_gain(match, fading) for match in matches):
                 return
+            if self.ledger and self._request.patience:
+                self._keep_a_place(matches, self.ledger)
             with Waiting():
                 time.sleep(_SETTLING_PAUSE)
             for match in matches:
                 self._measure(match, match.candidates)
+
+    def _keep_a_place(self, matches: list[Match], ledger: Ledger) -> None:
+        """Without one, later jobs would pass a job that is about to wait."""
+        if not ledger.queue.stay() and isinstance(busy := self._pick(matches), Busy) and busy.wants:
+            ledger.stand_in_queue(busy.wants, str(self._selector), least_room_of_use([busy]))
 
     def _may_be_fading(self, device: Device) -> bool:
         """Whether the device has a load that no living process explains."""

@@ -42,7 +42,7 @@ class Wanted(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What is `wanted`, under which options. `settings.wait` says how long it may wait.
+    """What is `wanted`, under which options.
 
     only_looks:         whether it locks nothing and never waits, and only says what it would get.
     locking:            for the devices that the selector merely names. A pick has its own.
@@ -66,6 +66,11 @@ class Request(NamedTuple):
         cls, value: object, settings: Settings, backends: Backends = INSTALLED
     ) -> "Request":
         return cls(Wanted.read(value, backends), settings, only_looks=True)
+
+    @property
+    def patience(self) -> float:
+        """The seconds for which it may wait."""
+        return 0 if self.only_looks else self.settings.wait
 
     def locking_of(self, term: Term) -> Locking:
         if "required" in (term.locking, self.locking):

@@ -7,11 +7,11 @@ import time
 from _devsel_hook.interrupts import Waiting
 from _devsel_hook.notes import Scope
 from devsel._claims.holders import holders, pids_with_a_right, waiters_before
-from devsel._claims.ledger import Ledger, Want, obstacles_in
+from devsel._claims.ledger import Ledger, obstacles_in
 from devsel._device import Device, by_backend
 from devsel._errors import BusyError
 from devsel._os import who
-from devsel._resolver.attempt import Busy
+from devsel._resolver.attempt import Busy, least_room_of_use
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request
 from devsel._selector.pick import Held, could_be_met
@@ -30,7 +30,7 @@ class Wait:
     def __init__(self, selector: Selector, request: Request, machine: Machine) -> None:
         self._selector = selector
         self._machine = machine
-        self._patience = 0 if request.only_looks else request.settings.wait
+        self._patience = request.patience
         self._passing = _Passing()
         self._began = time.monotonic()
         self._is_live = os.isatty(2) and machine.numbering_env.get("TERM") != "dumb"
@@ -84,7 +84,7 @@ class Wait:
     def _stand_in_queue(self, busy: list[Busy], ledger: Ledger) -> None:
         """Queue until another attempt could succeed, or until the time is up."""
         watches = [_Watch(each, ledger) for each in busy]
-        wants = [_want(device, each) for each in busy for device in each.wanted]
+        wants = [want for each in busy for want in each.wants]
         needs = self._passing.needs(busy, ledger)
         measured_at = time.monotonic()
         for position in ledger.wait(wants, self._seconds_left(), str(self._selector), needs):
@@ -140,13 +140,9 @@ class Wait:
             self._is_live = False
 
 
-def _want(device: Device, busy: Busy) -> Want:
-    return Want(device, "reservation" if device in busy.rooms else "claim")
-
-
 def _who_is_ahead(busy: list[Busy], ledger: Ledger) -> str:
     """A line for each of the first waiters that want the same devices."""
-    ahead = waiters_before(ledger, [_want(d, each) for each in busy for d in each.candidates])
+    ahead = waiters_before(ledger, [each.want(d) for each in busy for d in each.candidates])
     lines = [f"{counted(len(ahead), 'job')} ahead in the queue:"] if ahead else []
     for waiter in ahead[:_MOST_NAMED]:
         job = who.describe(waiter.pid) if waiter.pid else "a job in another container"
@@ -178,16 +174,15 @@ class _Passing:
 
     def needs(self, busy: list[Busy], ledger: Ledger) -> int | None:
         """After a failed attempt: the least room that is of use, or None if nobody may pass."""
-        wanted = [(device, each.rooms.get(device)) for each in busy for device in each.wanted]
-        rooms = {device: room for device, room in wanted if room and room.needed <= room.most / 2}
         standing = {place for each in busy for r in each.rooms.values() for place in r.reservations}
         self._has_stopped |= not self._seen_as_first <= standing
-        if self._has_stopped or not all(room and device in rooms for device, room in wanted):
+        if self._has_stopped or (least := least_room_of_use(busy)) is None:
             return None
+        rooms = {device: each.rooms[device] for each in busy for device in each.wanted}
         not_first = obstacles_in(ledger.look(rooms), dict.fromkeys(rooms, math.inf))
         first = (room for device, room in rooms.items() if device not in not_first)
         self._seen_as_first = {place for room in first for place in room.reservations}
-        return min((room.needed for room in rooms.values()), default=None)
+        return least
 
 
 class _Watch:

@@ -166,3 +166,22 @@ def test_a_claim_that_stalls_while_a_cleaner_removes_its_file_does_not_double(on
             witness.report(str(selection))
     """
     assert run(on("nvidia-two"), code).values == ["cuda:0", "cuda:1"]
+
+
+def test_a_job_does_not_wait_at_a_gate_that_a_cleaner_has_removed(on):
+    code = """
+        import fcntl
+        from devsel._claims import ledger
+        with devsel.claim("free"):
+            gate = open(os.environ["DEVSEL_LOCK_DIR"] + "/gate.lock")
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        try_lock = ledger.try_lock
+        def clean_first(descriptor):
+            ledger.try_lock = try_lock
+            os.unlink(gate.name)
+            return try_lock(descriptor)
+        ledger.try_lock, ledger._GATE_PATIENCE = clean_first, float("inf")
+        with devsel.claim("free") as selection:
+            witness.report(str(selection))
+    """
+    assert run(on("nvidia-two"), code).value == "cuda:0"

@@ -39,6 +39,20 @@ def test_a_stopped_or_dead_waiter_blocks_nobody(on, number):
     assert next_value(behind) == {"cuda": CUDA[:1]}
 
 
+def test_a_job_has_its_place_while_a_load_may_still_fade(on):
+    host = on(Machine([replace(IDLE[0], utilization=97)]))
+    code = """
+        import devsel, devsel._resolver.picker as picker
+        picker._SETTLING = float("inf")
+        devsel.use("free", wait=True)
+    """
+    host.start(sys.executable, host.script(code))
+    (ticket,) = eventually(lambda: waiters(host))
+    assert "kept for a job" in host.devsel("run", "--claim", "0", "--", "true", status=75).stderr
+    ticket.unlink()
+    assert eventually(lambda: waiters(host)) == [ticket]
+
+
 def test_a_waiter_keeps_no_card_that_it_could_not_use(on):
     host = on(Machine([IDLE[0], replace(IDLE[1], used=4000)]))
     holding(host, "cuda:0,free")
