@@ -1,11 +1,11 @@
 """Drivers that are slow to forget a job, that are absent, or that are not what they seem."""
 
 import json
-import sys
 from dataclasses import replace
 
 import pytest
 
+from hardware import select
 from jobs import allocate, allocating, finish, is_free
 from masks import CVD, ORDER
 from rig import supplies
@@ -14,11 +14,6 @@ from support import cards, run
 
 QUIRKS = {"has_quirks": 1}
 either_way = pytest.mark.parametrize("driver", [{}, QUIRKS], ids=["as documented", "with quirks"])
-
-
-def select(host, selector, status=0, **variables):
-    env = {"DEVSEL": selector, **variables}
-    return host.run(sys.executable, "-m", "witness", env=env, status=status)
 
 
 def findings(host, **variables):
