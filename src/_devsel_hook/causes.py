@@ -20,7 +20,7 @@ _NO_MEMORY = re.compile(r"(cuda|hip|xpu) out of memory|out of memory (allocating
 
 def cause_of(error: BaseException) -> str | None:
     text = "\n".join(map(str, _chain(error)))
-    if _NO_SUCH_DEVICE.search(text) and (held := orders.in_force()):
+    if _NO_SUCH_DEVICE.search(text) and (held := orders.in_force(os.environ)):
         return _too_few_devices(Ruling(held, orders.as_last_left(held, os.environ), {}).shown)
     if _NO_MEMORY.search(text) and (limit := cap.least_limit()):
         return (

@@ -8,10 +8,14 @@ from __future__ import annotations
 import os
 import sys
 
+from _devsel_hook import notes
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+    from collections.abc import Callable, Iterable, Mapping
     from typing import Any, TypeAlias
+
+    from _devsel_hook.orders import Listing
 
     Variables: TypeAlias = "dict[str, str | None]"  # None stands for an unset one.
     # It takes a write and who has made it, and gives what to write. Nobody makes a `clear`.
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
 _Environ: Any = os._Environ  # noqa: SLF001 (The class of `os.environ` has no public name.)
 _putenv, _unsetenv = os.putenv, getattr(os, "unsetenv", None)  # Python 3.8 for Windows has none.
 _correctors: dict[Corrector, None] = {}
+_listings: dict[str, Listing] = {}
 _said: set[str] = set()
 
 
@@ -75,6 +80,12 @@ def watch(corrector: Corrector) -> None:
     vars(os).update(putenv=putenv, unsetenv=unsetenv)
 
 
+def keep_listed(listings: Iterable[Listing]) -> None:
+    """Children inherit these lists with their entries. `os.environ` shows what was written."""
+    global _listings
+    _listings = {listing.name: listing for listing in listings}
+
+
 def write(variables: Mapping[str, str | None]) -> None:
     """Write to the process's environment and to `os.environ`, with no correction."""
     _write(os.environ, variables)
@@ -108,8 +119,9 @@ def _write(mapping: Any, variables: Mapping[str, str | None]) -> None:
     data, stored = (
         (vars(mapping)["_data"], _stored) if isinstance(mapping, _Environ) else (mapping, str)
     )
-    for name, value in variables.items():
-        _put(name, value)
+    # The preloaded library sees each write alone. By these notes, it knows that the rest is judged.
+    for name in sorted(variables, key=lambda name: name not in (notes.GUARD, notes.MOVED)):
+        _put(name, value := variables[name])
         if value is None:
             data.pop(stored(name), None)
         else:
@@ -126,7 +138,9 @@ def _write_beneath(written: Variables) -> None:
 
 
 def _put(name: str, value: str | None) -> None:
-    if value is None and _unsetenv:
+    if name in _listings:
+        _putenv(name, _listings[name].added_to(value))
+    elif value is None and _unsetenv:
         _unsetenv(name)
     else:
         _putenv(name, value or "")

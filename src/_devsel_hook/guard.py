@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from _devsel_hook.environ import Variables
     from _devsel_hook.orders import Orders
 
-_NEEDED_BY_A_CHILD = (notes.GUARD, notes.RECORD, "PYTHONPATH")
-
 _orders: Orders | None = None
 _has_chosen = False  # Whether the orders come from this process's own use().
 
@@ -28,6 +26,7 @@ def start() -> bool:
     """Guard a new process that has inherited orders, and say whether it is now guarded.
 
     What a shell script or a launcher has changed on the way counts as this process's first write.
+    Where the preloaded library runs, it has judged that already.
     """
     if _orders is None and (held := _follow_orders()):
         before = orders.as_last_left(held, os.environ)
@@ -49,6 +48,8 @@ def leave_submitters_selection() -> None:
 def write_unjudged(variables: Mapping[str, str | None], *, has_chosen: bool = False) -> None:
     """Write devsel's own variables. New orders replace those in force."""
     global _has_chosen
+    if notes.GUARD in variables:
+        environ.keep_listed(())
     environ.write(variables)
     if notes.GUARD in variables:
         _has_chosen = has_chosen
@@ -57,8 +58,9 @@ def write_unjudged(variables: Mapping[str, str | None], *, has_chosen: bool = Fa
 
 def _follow_orders() -> Orders | None:
     global _orders
-    _orders = orders.in_force()
+    _orders = orders.in_force(os.environ)
     if _orders:
+        environ.keep_listed(_orders.listings)
         environ.watch(_correct)
         atexit.unregister(_explain_the_end)
         atexit.register(_explain_the_end)
@@ -70,7 +72,7 @@ def _correct(written: Variables, who: str | None) -> Variables:
     if (held := _orders) is None or written.keys().isdisjoint(held.selected):
         return written
     if who is None:  # The environment is being cleared. Children that inherit it stay guarded.
-        staying = {n: os.environ[n] for n in _NEEDED_BY_A_CHILD if n in written}
+        staying = {n: os.environ[n] for n in notes.LASTING if n in written}
         return {**written, **held.selected, **staying, notes.MOVED: None}
     before = {name: os.environ.get(name, value) for name, value in held.selected.items()}
     watched = {name: value for name, value in written.items() if name in before}
@@ -82,14 +84,16 @@ def _judged(held: Orders, before: Variables, written: Variables, who: str) -> Va
 
     ruling = Ruling(held, before, {name: _in_effect(value) for name, value in written.items()})
     overruled = {name: value for name, value in written.items() if name in ruling.overruled}
-    changes = {n: v for n, v in ruling.values.items() if n in written or v != before[n]}
     if not held.keeps:
-        is_harmless = not overruled and changes.keys() == written.keys()
+        others_stay = all(n in written or v == before[n] for n, v in ruling.values.items())
+        is_harmless = others_stay and not overruled
         return written if is_harmless else _let_go(held, written, who)
     if overruled:
         means = f"among the job's devices, that now means {', '.join(ruling.shown) or 'cpu'}"
         environ.say(f"{who} {_in_words(overruled)}; {means}. {_way_out()}")
-    return {**changes, notes.MOVED: orders.note_on(held, ruling.values)}
+    # All are written, since C code may have changed the others beneath `os.environ`.
+    judged = {**ruling.values, notes.MOVED: orders.note_on(held, ruling.values)}
+    return {**judged, notes.UNSAID: None} if overruled or ruling.values != before else judged
 
 
 def _let_go(held: Orders, written: Variables, who: str) -> Variables:
@@ -99,7 +103,7 @@ def _let_go(held: Orders, written: Variables, who: str) -> Variables:
     own = ", ".join(name for group in held.groups for name in group.names) or "cpu"
     left = f"the job may have left its selection ({own})"
     environ.say(f"warning: {who} {_in_words(written)}; {left}. DEVSEL_GUARD=keep would prevent it.")
-    return {**written, notes.GUARD: None}
+    return {**written, notes.GUARD: notes.NO_ORDERS}
 
 
 def _in_effect(value: str | None) -> str | None:

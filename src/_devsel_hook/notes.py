@@ -20,11 +20,17 @@ LEASES = "_DEVSEL_LEASES"  # The claims of this process and its ancestors.
 CALLS = "_DEVSEL_CALLS"  # Where this process and its ancestors called use().
 RESPAWN = "_DEVSEL_RESPAWN"  # What a process hands to itself across a respawn.
 GUARD = "_DEVSEL_GUARD"  # The guard's orders, in the format of `orders`.
+UNSAID = "_DEVSEL_UNSAID"  # The preloaded library's line, until a process asks for a device.
+UNHELD = "_DEVSEL_UNHELD"  # That library has said that it cannot read the orders.
 MOVED = "_DEVSEL_MOVED"  # The variables that the guard has left otherwise than they were selected.
 PASSED = "_DEVSEL_PASSED"  # The variables for Apptainer to pass into a clean container.
 # The hook reads these two as well, so `pack` and `unpack` have their format.
 CAP = "_DEVSEL_CAP"  # The limits that hold a job to its reservation.
 CPUS = "_DEVSEL_CPUS"  # The CPUs for a child that its parent could not bind.
+# A child gets these even if its environment is built from nothing. So it takes `NO_ORDERS` to end
+# the guard, and removing the note does not.
+LASTING = (GUARD, RECORD, LEASES, CAP)
+NO_ORDERS = ""
 # Under --cleanenv, Apptainer and Singularity pass on only the variables that have these prefixes.
 CONTAINER_PREFIXES = ("APPTAINERENV_", "SINGULARITYENV_")
 
@@ -33,7 +39,7 @@ if sys.platform == "win32":
 else:
     HOST = os.uname().nodename
 _MARSHAL_VERSION = 2  # Later ones may spell equal values differently.
-_IDS = (
+IDS = (
     *("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID"),
     # Grid Engine's JOB_ID will not do, since scripts use that name for their own ends.
     *("SGE_JOB_SPOOL_DIR", "SGE_HGR_gpu", "SGE_HGR_gpu_card"),
@@ -53,7 +59,7 @@ class Scope:
 
     @classmethod
     def of(cls, env: Mapping[str, str]) -> Scope:
-        return cls(HOST, ".".join(env[name] for name in _IDS if name in env))
+        return cls(HOST, ".".join(env[name] for name in IDS if name in env))
 
     def left_by(self, env: Mapping[str, str]) -> set[str]:
         """Which of "machine", "job" and "step" are others for a process that has `env`."""

@@ -59,6 +59,35 @@ class Group:
         self.runtime: Variable | None = None
 
 
+class Listing:
+    """A list, such as PYTHONPATH, that has to keep one `entry` for the guard to reach a child.
+
+    role:    "loader" if it only serves to load the preloaded library, or else "listed".
+    default: what the variable means while it is unset or empty.
+    """
+
+    def __init__(self, role: str, name: str, entry: str, default: str | None = None) -> None:
+        self.role = role
+        self.name = name
+        self.entry = entry
+        self.default = default
+
+    def added_to(self, value: str | None) -> str:
+        others = value or self.default or ""
+        if self.entry in others.split(os.pathsep):
+            return others
+        return f"{self.entry}{os.pathsep}{others}" if others else self.entry
+
+    def removed_from(self, value: str | None) -> str | None:
+        if self.entry not in (entries := (value or "").split(os.pathsep)):
+            return value
+        others = os.pathsep.join(entry for entry in entries if entry != self.entry)
+        return None if others in ("", self.default) else others
+
+    def as_record(self) -> str:
+        return record(self.role, self.name, self.entry, self.default)
+
+
 class Orders:
     """Making one raises ValueError or TypeError if the text is damaged.
 
@@ -77,13 +106,16 @@ class Orders:
         self.groups: list[Group] = []
         self.pinned: list[Variable] = []
         self.given: list[Variable] = []
+        self.listings: list[Listing] = []
         self.selected: dict[str, str | None] = {}
         for role, *words in records:
             if role == "cards":
                 self.groups.append(Group(words))
             elif role == "given":
                 self.given.append(Variable(*words))
-            else:
+            elif role in ("listed", "loader"):
+                self.listings.append(Listing(role, *words))
+            elif role not in ("ids", "vulkan"):  # Those are for the libraries.
                 self._add(role, Variable(*words))
 
     def _add(self, role: str, variable: Variable) -> None:
@@ -111,9 +143,9 @@ def read(env: Mapping[str, str]) -> Orders | None:
         return None
 
 
-def in_force() -> Orders | None:
-    orders = read(os.environ)
-    return None if orders is None or orders.scope.left_by(os.environ) else orders
+def in_force(env: Mapping[str, str]) -> Orders | None:
+    orders = read(env)
+    return None if orders is None or orders.scope.left_by(env) else orders
 
 
 def note_on(held: Orders, values: Mapping[str, str | None]) -> str | None:

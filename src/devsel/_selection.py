@@ -57,7 +57,7 @@ class Selection:
         """The variables to write, where None removes one."""
         changes = dict(self._plan.changes)
         if handover.would_be_overruled(changes, environment()):
-            return changes | {notes.GUARD: None}
+            return changes | {notes.GUARD: notes.NO_ORDERS}
         return changes
 
     def environ(self) -> dict[str, str]:

@@ -63,7 +63,8 @@ def install_packages(prefix):
     """Wine has no network, so Linux's pip fetches. Windows' installs, which makes devsel.exe."""
     folder, linux_pip = prefix / "drive_c/wheels", (sys.executable, "-m", "pip", "-q")
     shutil.rmtree(folder, ignore_errors=True)
-    subprocess.run([*linux_pip, "wheel", "--no-deps", "-w", folder, supplies.PROJECT], check=True)
+    build = [*linux_pip, "wheel", "--no-deps", "-w", folder, supplies.PROJECT]
+    subprocess.run(build, env=os.environ | {"_PYTHON_HOST_PLATFORM": "win-amd64"}, check=True)
     (wheel,) = folder.iterdir()
     platform = "--only-binary=:all:", "--platform=win_amd64", f"--python-version={PYTHON}"
     subprocess.run([*linux_pip, "download", "-d", folder, *platform, wheel, *PACKAGES], check=True)

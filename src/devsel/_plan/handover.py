@@ -4,7 +4,6 @@ Every entry point gets its variables, its descriptors and its CPUs from here. So
 added here holds on every route.
 """
 
-import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,12 +13,9 @@ from devsel import _report
 from devsel._config.settings import Settings
 from devsel._os import topology
 from devsel._os.environ import Changes, Environment, with_changes
-from devsel._plan import apptainer, codec, record
+from devsel._plan import apptainer, codec, reach, record
 from devsel._plan.plan import Plan
 from devsel.backends._runtimes import JAX_VARIABLES
-
-# With this folder on PYTHONPATH, the hook also starts in a Python that has no devsel.
-_HOOK_FOLDER = os.path.join(os.path.dirname(notes.__file__), "pythonpath")
 
 
 class Launch(NamedTuple):
@@ -41,12 +37,12 @@ class Launch(NamedTuple):
         if self.cpus is None:
             return self.env
         note = notes.pack({"cpus": sorted(self.cpus)}, Scope.of(self.env))
-        return with_changes(self.env, with_the_hook({notes.CPUS: note}, self.env))
+        return with_changes(self.env, with_the_paths({notes.CPUS: note}, self.env))
 
 
 def launch(plan: Plan, env: Environment, settings: Settings, fds: Iterable[int] = ()) -> Launch:
     variables = variables_for(plan)
-    whole = with_changes(env, with_the_hook(variables, env))
+    whole = with_changes(env, with_the_paths(variables, env))
     return Launch(whole, variables, tuple(fds), cpus_for(plan, settings))
 
 
@@ -68,20 +64,29 @@ def guarding(plan: Plan) -> Changes:
     masks = {n: value for n, value in plan.backend_variables.items() if n not in JAX_VARIABLES}
     # A plan of release 0.2.0 does not say how its masks spell its cards.
     pinned = (orders.record("pinned", orders.setting(n, v), v) for n, v in masks.items())
-    text = f"{orders.record(plan.guard, notes.HOST, plan.job)}|{plan.orders or '|'.join(pinned)}"
-    return {notes.GUARD: None if plan.guard == "off" else text, notes.MOVED: None}
+    head = orders.record(plan.guard, notes.HOST, plan.job)
+    text = "|".join([head, *reach.records_for(plan.devices), plan.orders or "|".join(pinned)])
+    text = notes.NO_ORDERS if plan.guard == "off" else text
+    return {notes.GUARD: text, notes.MOVED: None, notes.UNSAID: None, notes.UNHELD: None}
 
 
-def with_the_hook(variables: Changes, env: Environment) -> Changes:
-    """`variables`, and the paths of the hook and of Apptainer's file, if the notes need those."""
+def with_the_paths(variables: Changes, env: Environment) -> Changes:
+    """`variables`, and the paths of the hook, the libraries and Apptainer's file.
+
+    A path is there for as long as the notes need it. Those of another install of devsel go.
+    """
     after = with_changes(env, variables)
-    variables = variables | apptainer.naming_the_file(after)
-    is_needed = any(note in after for note in (notes.GUARD, notes.CAP, notes.CPUS))
-    folders = after["PYTHONPATH"].split(os.pathsep) if after.get("PYTHONPATH") else []
-    if is_needed == (_HOOK_FOLDER in folders):
-        return variables
-    folders = [_HOOK_FOLDER, *folders] if is_needed else [f for f in folders if f != _HOOK_FOLDER]
-    return variables | {"PYTHONPATH": os.pathsep.join(folders) or None}
+    old, new = orders.read(env), orders.read(after)
+    needed = new.listings if new else []
+    if notes.CAP in after or notes.CPUS in after:
+        needed = [*needed, reach.HOOK]
+    lists: Changes = {}
+    for each in (*reach.listings(), *(old.listings if old else ())):
+        lists[each.name] = each.removed_from(lists.get(each.name, after.get(each.name)))
+    for each in needed:
+        lists[each.name] = each.added_to(lists.get(each.name, after.get(each.name)))
+    changed = {name: value for name, value in lists.items() if value != after.get(name)}
+    return variables | apptainer.naming_the_file(after) | changed
 
 
 def cpus_for(plan: Plan, settings: Settings) -> frozenset[int] | None:

@@ -71,6 +71,7 @@ def _variables_to_write(plan: Plan, machine: Machine) -> Changes:
     if _moves(plan, machine):  # It undoes an earlier use(), and that call's guard with it.
         holding = handover.guarding(plan) | apptainer.copies_for(plan)
         variables |= {name: machine.arrival_env.get(name) for name in holding}
+        variables[notes.GUARD] = variables[notes.GUARD] or notes.NO_ORDERS
     # Nothing is hidden, so a record is written only for two reasons: to tell children what a pick
     # came to, or to replace an earlier record.
     if not plan.owner.has_pick and notes.RECORD not in machine.current_env:

@@ -27,6 +27,7 @@ _NOTES = (
     notes.CALLS,
     notes.GUARD,
     notes.MOVED,
+    notes.UNSAID,
     notes.PASSED,
     notes.CAP,
     notes.CPUS,
@@ -85,7 +86,7 @@ def _carried_over(plan: Plan, env: Environment) -> Changes:
     """Write the plan again, since Slurm has replaced its mask with the step's."""
     variables = handover.variables_for(plan._replace(job=Scope.of(env).ids))
     del variables["DEVSEL"]  # It may have been set for this step.
-    return variables if notes.GUARD in env else variables | {notes.GUARD: None}
+    return variables if env.get(notes.GUARD) else variables | {notes.GUARD: notes.NO_ORDERS}
 
 
 def _ended_at_step(plan: Plan) -> str:

@@ -51,7 +51,7 @@ def _execute_again(variables: Changes) -> NoReturn:
     flush_output()
     # Use the first environment, since runtimes write variables of their own into the current one.
     first_env = starting_environment() or AT_IMPORT
-    env = with_changes(first_env, handover.with_the_hook(variables, first_env))
+    env = with_changes(first_env, handover.with_the_paths(variables, first_env))
     here, offset = beginning.working_directory(), beginning.stdin_offset()
     try:
         if beginning.STDIN_OFFSET is not None:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from _devsel_hook import guard, interrupts, notes
+from _devsel_hook import children, guard, interrupts, notes
 from devsel._claims.claim import Claim
 from devsel._os import topology
 from devsel._os.environ import Changes, Environment, indivisible, no_commits
@@ -132,8 +132,9 @@ def commit(
     """
     with no_commits(), indivisible:
         if notes.GUARD in variables:
-            variables = handover.with_the_hook(variables, os.environ)
+            variables = handover.with_the_paths(variables, os.environ)
         guard.write_unjudged(variables, has_chosen=state.has_chosen)
+        children.carry_the_notes()
         if in_time_for:
             _runtimes.settle(in_time_for, os.environ.copy())
         replaced, _this().state = _this().state.claim_of_use, state

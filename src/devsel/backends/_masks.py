@@ -1,5 +1,6 @@
 """Lists of devices as people write them, and noticing one that does not mean what it seems to."""
 
+from devsel._device import Device
 from devsel._errors import Finding
 from devsel._os.environ import Environment
 from devsel._text import C_SPACE, counted, is_number, quoted
@@ -18,6 +19,11 @@ def named_in(value: str) -> list[str]:
     """
     entries = (e.rpartition(":")[2].strip(_LITTER) for e in value.replace(";", ",").split(","))
     return [e for e in entries if is_number(e[:1]) or e.upper().startswith(("GPU-", "MIG-"))]
+
+
+def is_instance(device: Device) -> bool:
+    """Whether it is a MIG instance. Other jobs have the other instances at the same address."""
+    return (device.uuid or "").startswith("MIG-")
 
 
 def misreading(name: str, env: Environment, left: int, total: int) -> list[Finding]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import TypeVar, cast
 
+from _devsel_hook import notes
 from _devsel_hook.interrupts import Waiting
 from devsel._config.settings import no_answer, probe_timeout
 from devsel._errors import NoDeviceError, with_fix
@@ -53,6 +54,7 @@ def _child_command(driver: str) -> list[str]:
 
 
 def _run(command: list[str], driver: str, env: Environment) -> tuple[bytes, int]:
+    env = {**env, notes.GUARD: notes.NO_ORDERS}  # Or the guard would correct devsel's own masks.
     try:
         child = Popen(command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL)
     except OSError as error:

@@ -1,0 +1,123 @@
+/* The preloaded library, as it stands in front of each way to start a program. */
+#include <stdarg.h>
+
+#include "process.h"
+
+typedef char *const *Words;
+
+EXPORT int execve(const char *path, Words words, Environment variables);
+EXPORT int execvpe(const char *file, Words words, Environment variables);
+EXPORT int fexecve(int descriptor, Words words, Environment variables);
+EXPORT int posix_spawn(int *pid, const char *path, const void *actions, const void *attributes,
+                       Words words, Environment variables);
+EXPORT int posix_spawnp(int *pid, const char *file, const void *actions, const void *attributes,
+                        Words words, Environment variables);
+EXPORT int system(const char *command);
+EXPORT void *popen(const char *command, const char *mode);
+
+static struct {
+    __typeof__(&execve) execve, execvpe;
+    __typeof__(&fexecve) fexecve;
+    __typeof__(&posix_spawn) posix_spawn, posix_spawnp;
+    __typeof__(&system) system;
+    __typeof__(&popen) popen;
+} next;
+
+/* dlsym is not safe after vfork. Only an earlier constructor can start a program before this. */
+__attribute__((constructor)) static void find_next(void) {
+    if (__atomic_load_n(&next.popen, __ATOMIC_ACQUIRE)) return;
+    next.execve = NEXT(execve), next.execvpe = NEXT(execvpe), next.fexecve = NEXT(fexecve);
+    next.posix_spawn = NEXT(posix_spawn), next.posix_spawnp = NEXT(posix_spawnp);
+    next.system = NEXT(system);
+    __atomic_store_n(&next.popen, NEXT(popen), __ATOMIC_RELEASE);
+}
+
+/* Put held `variables` in place of those given. After vfork only the stack is safe, so this is a
+ * macro: the new ones must last until the caller returns. */
+#define HOLD(variables, program)                                                            \
+    find_next();                                                                            \
+    Text orders = orders_in(variables);                                                     \
+    char space[space_for(orders)];                                                          \
+    Changes changes;                                                                        \
+    hold_child(orders, variables, program, space, &changes);                                \
+    size_t size = changes.count ? size_of(variables) : 0;                                   \
+    char *copy[size + changes.count + 1], bytes[length_of(&changes)];                       \
+    copy_with(&changes, variables, size, copy, &(Room){.at = bytes, .size = sizeof bytes}); \
+    if (changes.count) variables = copy
+
+/* NULL if the C library has yet to look for the file on PATH. */
+static const char *if_a_path(const char *file) {
+    return contains(text_of(file), TEXT("/")) ? file : NULL;
+}
+
+int execve(const char *path, Words words, Environment variables) {
+    HOLD(variables, path);
+    return next.execve(path, words, variables);
+}
+
+int execvpe(const char *file, Words words, Environment variables) {
+    HOLD(variables, if_a_path(file));
+    return next.execvpe(file, words, variables);
+}
+
+int fexecve(int descriptor, Words words, Environment variables) {
+    HOLD(variables, NULL);
+    return next.fexecve(descriptor, words, variables);
+}
+
+int posix_spawn(int *pid, const char *path, const void *actions, const void *attributes,
+                Words words, Environment variables) {
+    HOLD(variables, path);
+    return next.posix_spawn(pid, path, actions, attributes, words, variables);
+}
+
+int posix_spawnp(int *pid, const char *file, const void *actions, const void *attributes,
+                 Words words, Environment variables) {
+    HOLD(variables, if_a_path(file));
+    return next.posix_spawnp(pid, file, actions, attributes, words, variables);
+}
+
+/* The C library's own forms of the rest would go straight to the kernel. */
+
+EXPORT int execv(const char *path, Words words) { return execve(path, words, environ); }
+
+EXPORT int execvp(const char *file, Words words) { return execvpe(file, words, environ); }
+
+/* `rest` has the words after the first, then NULL, and then perhaps the variables. */
+static int execute_list(__typeof__(&execve) execute, const char *file, const char *word,
+                        va_list *rest, bool has_variables) {
+    va_list counted;
+    va_copy(counted, *rest);
+    size_t count = 0;
+    for (const char *each = word; each; each = va_arg(counted, char *)) count++;
+    va_end(counted);
+    char *words[count + 1];
+    words[0] = (char *)word;
+    for (size_t i = 1; i <= count; i++) words[i] = va_arg(*rest, char *);
+    return execute(file, words, has_variables ? va_arg(*rest, Environment) : environ);
+}
+
+#define WITH_A_LIST(name, execute, has_variables)                             \
+    EXPORT int name(const char *file, const char *word, ...) {                \
+        va_list rest;                                                         \
+        va_start(rest, word);                                                 \
+        int status = execute_list(execute, file, word, &rest, has_variables); \
+        va_end(rest);                                                         \
+        return status;                                                        \
+    }
+
+WITH_A_LIST(execl, execve, false)
+WITH_A_LIST(execlp, execvpe, false)
+WITH_A_LIST(execle, execve, true)
+
+int system(const char *command) {
+    find_next();
+    mend_environ();
+    return next.system(command);
+}
+
+void *popen(const char *command, const char *mode) {
+    find_next();
+    mend_environ();
+    return next.popen(command, mode);
+}

@@ -1,0 +1,42 @@
+/* All that the libraries take from the C library.
+ *
+ * They are built without its headers and are not linked against it, so that no symbol gets a
+ * version. One file then serves any glibc from 2.17, such as the one that a program brings along.
+ * Add nothing that is newer. */
+#pragma once
+#include <stddef.h>
+
+/* Linux's values, on x86-64 and on aarch64. */
+enum { R_OK = 4, O_RDONLY = 0, O_NONBLOCK = 04000, O_CLOEXEC = 02000000, HOST_NAME_MAX = 64 };
+#ifdef __aarch64__
+enum { ELF_MACHINE = 183 };
+#else
+enum { ELF_MACHINE = 62 };
+#endif
+#define RTLD_NEXT ((void *)-1)
+#define EXPORT __attribute__((visibility("default")))
+
+/* It has room for any pthread_mutex_t, and all zeros is an unlocked one. */
+typedef struct {
+    long opaque[8];
+} Mutex;
+
+extern char **environ;
+extern char *program_invocation_short_name;
+
+/* pthread_atfork is not in the shared C library. musl lacks this too, and then it is NULL. */
+__attribute__((weak)) int __register_atfork(void (*before)(void), void (*in_parent)(void),
+                                            void (*in_child)(void), void *library);
+int access(const char *path, int mode);
+void *calloc(size_t count, size_t size);
+int close(int descriptor);
+void *dlsym(void *library, const char *name);
+void free(void *memory);
+int gethostname(char *name, size_t size);
+int open(const char *path, int flags, ...);
+int pthread_mutex_lock(Mutex *mutex);
+int pthread_mutex_trylock(Mutex *mutex);
+int pthread_mutex_unlock(Mutex *mutex);
+long read(int descriptor, void *bytes, size_t size);
+char *strdup(const char *string);
+long write(int descriptor, const void *bytes, size_t size);
