@@ -1,7 +1,11 @@
 /* The preloaded library, as it stands in front of each way to start a program. */
+#include "children.h"
+
 #include <stdarg.h>
 
-#include "process.h"
+#include "guard.h"
+#include "libc.h"
+#include "notes.h"
 
 typedef char *const *Words;
 
@@ -12,24 +16,51 @@ EXPORT int posix_spawn(int *pid, const char *path, const void *actions, const vo
                        Words words, Environment variables);
 EXPORT int posix_spawnp(int *pid, const char *file, const void *actions, const void *attributes,
                         Words words, Environment variables);
-EXPORT int system(const char *command);
-EXPORT void *popen(const char *command, const char *mode);
 
 static struct {
     __typeof__(&execve) execve, execvpe;
     __typeof__(&fexecve) fexecve;
     __typeof__(&posix_spawn) posix_spawn, posix_spawnp;
-    __typeof__(&system) system;
-    __typeof__(&popen) popen;
 } next;
 
 /* dlsym is not safe after vfork. Only an earlier constructor can start a program before this. */
 __attribute__((constructor)) static void find_next(void) {
-    if (__atomic_load_n(&next.popen, __ATOMIC_ACQUIRE)) return;
-    next.execve = NEXT(execve), next.execvpe = NEXT(execvpe), next.fexecve = NEXT(fexecve);
+    if (LOAD(next.execve)) return;
+    next.execvpe = NEXT(execvpe), next.fexecve = NEXT(fexecve);
     next.posix_spawn = NEXT(posix_spawn), next.posix_spawnp = NEXT(posix_spawnp);
-    next.system = NEXT(system);
-    __atomic_store_n(&next.popen, NEXT(popen), __ATOMIC_RELEASE);
+    STORE(next.execve, NEXT(execve));
+}
+
+static bool is_for_another_processor(const char *program) {
+    char head[20] = "";
+    int file = program ? open(program, O_RDONLY | O_NONBLOCK | O_CLOEXEC) : -1;
+    if (file >= 0) read(file, head, sizeof head), close(file);
+    return starts_with((Text){head, sizeof head}, TEXT("\177ELF")) && head[18] != (char)ELF_MACHINE;
+}
+
+/* ld.so would print an error where it cannot load the library, as in a chroot or a 32-bit program.
+ */
+static bool can_preload(Orders *orders, Environment variables, const char *program) {
+    FOR_EACH_RECORD (record, orders) {
+        Text words = record->role == LOADER ? record->words : NONE;
+        next_word(orders, &words);
+        Text entry = next_word(orders, &words);
+        if (!starts_with(entry, TEXT("/"))) continue;
+        Text path = JOINED(&orders->room, entry);
+        if (orders->room.has_overflowed || access(path.at, R_OK)) return false;
+    }
+    /* ldd sets this, and packagers bundle whatever it lists. */
+    if (value_in(variables, TEXT("LD_TRACE_LOADED_OBJECTS")).at) return false;
+    return !is_for_another_processor(program);
+}
+
+APART void hold_child(Text text, Environment variables, const char *program, char *space,
+                      Changes *changes) {
+    Orders orders;
+    if (!take_up(&orders, text, variables, space, changes)) return;
+    keep_lists(&orders, LOADER, can_preload(&orders, variables, program), variables, changes);
+    keep_lists(&orders, LISTED, true, variables, changes);
+    judge_arrival(&orders, variables, changes);
 }
 
 /* Put held `variables` in place of those given. After vfork only the stack is safe, so this is a
@@ -109,15 +140,3 @@ static int execute_list(__typeof__(&execve) execute, const char *file, const cha
 WITH_A_LIST(execl, execve, false)
 WITH_A_LIST(execlp, execvpe, false)
 WITH_A_LIST(execle, execve, true)
-
-int system(const char *command) {
-    find_next();
-    mend_environ();
-    return next.system(command);
-}
-
-void *popen(const char *command, const char *mode) {
-    find_next();
-    mend_environ();
-    return next.popen(command, mode);
-}

@@ -34,8 +34,16 @@ static inline Text value_in(Environment variables, Text name) {
     return NONE;
 }
 
+/* It replaces an earlier change to the same variable. */
+static inline void add_change(Changes *changes, Change new) {
+    int place = 0;
+    while (place < changes->count && !same(changes->at[place].name, new.name)) place++;
+    if (place == changes->count && place < MOST_CHANGES) changes->count++;
+    if (place < changes->count) changes->at[place] = new;
+}
+
 static inline void change(Changes *changes, Text name, Text value) {
-    if (changes->count < MOST_CHANGES) changes->at[changes->count++] = (Change){name, {value}};
+    add_change(changes, (Change){name, {value}});
 }
 
 /* The room that the changes take as entries. */

@@ -85,6 +85,13 @@ void judge_write(Orders *orders, Environment variables, Variable *variable, Text
         change_if_other(changes, variables, variable->name, value);
 }
 
+/* `list` without its part `found`, and without the colon on one side of that. */
+static Change without(Text name, Text list, Text found) {
+    Text head = first(list, found.at - list.at), tail = after(list, head.length + found.length);
+    if (tail.length) return (Change){name, {head, after(tail, 1)}};
+    return (Change){name, {head.length ? first(head, head.length - 1) : NONE}};
+}
+
 void keep_lists(Orders *orders, Role role, bool is_wanted, Environment variables,
                 Changes *changes) {
     FOR_EACH_RECORD (record, orders) {
@@ -93,17 +100,9 @@ void keep_lists(Orders *orders, Role role, bool is_wanted, Environment variables
              entry = next_word(orders, &words);
         Text list = value_in(variables, name), found = find_part(list, ':', entry);
         Text others = list.length ? list : next_word(orders, &words);
-        if (is_wanted == (found.at != NULL) || orders->room.has_overflowed) continue;
-        Change new = {name, {NONE}};
-        if (is_wanted) {
-            new = (Change){name, {entry, others.at ? TEXT(":") : NONE, others}};
-        } else if (found.length < list.length) {
-            Text head = first(list, found.at - list.at),
-                 tail = after(list, head.length + found.length);
-            new = (Change){
-                name,
-                {tail.length ? head : first(head, head.length - 1), after(tail, tail.length > 0)}};
-        }
-        if (changes->count < MOST_CHANGES) changes->at[changes->count++] = new;
+        if (orders->room.has_overflowed) return;
+        if (is_wanted && !found.at)
+            add_change(changes, (Change){name, {entry, others.at ? TEXT(":") : NONE, others}});
+        if (found.at && !is_wanted) add_change(changes, without(name, list, found));
     }
 }

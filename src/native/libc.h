@@ -14,7 +14,16 @@ enum { ELF_MACHINE = 183 };
 enum { ELF_MACHINE = 62 };
 #endif
 #define RTLD_NEXT ((void *)-1)
+
 #define EXPORT __attribute__((visibility("default")))
+/* For a function with a large frame, which its caller's other paths should not have to make room
+ * for. */
+#define APART __attribute__((noinline))
+/* The function that this library's function of the same name stands in front of. */
+#define NEXT(function) ((__typeof__(&function))dlsym(RTLD_NEXT, #function))
+/* For what threads share without a lock. */
+#define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
+#define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
 
 /* It has room for any pthread_mutex_t, and all zeros is an unlocked one. */
 typedef struct {

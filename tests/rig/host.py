@@ -24,7 +24,7 @@ PATIENCE = 180  # seconds, after which a process counts as hung
 _OURS = ("DEVSEL", "_DEVSEL", "CUDA_", "HIP_", "ROCR_", "ZE_", "ONEAPI_", "SYCL_", "JAX_", "OCL_")
 _OURS += ("SLURM_", "LOCAL_", "OMPI_", "MPI_", "PALS_", "FLUX_", "PYTEST_", "PYTHON", "NO_COLOR")
 _OURS += ("NVIDIA_", "SLURMD_", "TOY_", "PMI_", "MV2_", "MVP_", "TORCHELASTIC_")
-_OURS += ("PYTORCH_", "XLA_", "CUPY_", "TF_", "HSA_", "ZEL_")
+_OURS += ("PYTORCH_", "XLA_", "CUPY_", "TF_", "HSA_", "ZEL_", "VK_")
 
 _MOUNT = """
 tree=$1 preload=$2; shift 2
@@ -44,6 +44,7 @@ class Host:
     def __init__(self, machine, folder):
         self.folder = folder
         self.locks = folder / "locks"
+        self._machine = machine
         self._started = []
         self._prefix = []
         folder.mkdir(parents=True, exist_ok=True)
@@ -60,6 +61,7 @@ class Host:
 
     def _furnish(self, machine):
         preload = ""
+        self.env["VK_ICD_FILENAMES"] = os.devnull  # Or Vulkan would show this machine's own cards.
         (memory := self.folder / "memory").mkdir()
         memory.chmod(0o777)
         self.env["STANDIN_MEMORY"] = str(memory)
@@ -87,6 +89,20 @@ class Host:
             as_root = ["--map-root-user"] if os.getuid() else []  # Slurm cannot run inside that.
             self._prefix = ["unshare", *as_root, "--mount", "sh", "-ec", _MOUNT, "mount"]
             self._prefix += [self.folder / "root", preload]
+
+    def add_vulkan(self):
+        """Give the cards to Vulkan too, beside a software renderer."""
+        machine = self._machine
+        cards = [(card.bus, "0") for card in machine.amd if not card.partition]
+        cards += [(0x18 + 2 * card, "0") for card in range(machine.intel.get("cards", 0))]
+        count = 0
+        for device in machine.nvidia:  # An instance has the address of the card before it.
+            count += device.uuid.startswith("GPU")
+            cards.append((machine.nvidia_bus(count - 1), device.uuid[4:].replace("-", "")))
+        self.env["STANDIN_VULKAN"] = " ".join(f"{bus:x}={uuid:0>32}" for bus, uuid in cards)
+        self.env["VK_ICD_FILENAMES"] = str(supplies.vulkan() / "driver.json")
+        self._prepend("PATH", supplies.vulkan())
+        return self
 
     def set_nvidia(self, machine):
         """Processes that are running see the new load too."""

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.util
+import json
 import os
 import re
 import shutil
@@ -55,6 +56,34 @@ def nvidia():
         _compile(DRIVERS / "nvidia_smi.c", folder / "nvidia-smi")
 
     return once(f"{BUILT}/nvidia", build)
+
+
+def native():
+    """A folder with the witness in C, and one whose library starts libcuda before `main`."""
+
+    def build(folder):
+        _library("native_early.c", folder / "libearly.so", "-ldl")
+        source = DRIVERS / "native_witness.c"
+        _compile(source, folder / "witness", "-ldl")
+        early = "-Wl,--no-as-needed", folder / "libearly.so", f"-Wl,-rpath,{folder}"
+        _compile(source, folder / "early-witness", "-ldl", *early)
+
+    return once(f"{BUILT}/native", build)
+
+
+def vulkan():
+    """A folder with the stand-in driver, its manifest, and a program that uses the real loader."""
+    if not Path("/usr/include/vulkan/vulkan.h").exists():
+        raise Unavailable("needs Vulkan's loader and headers: Debian's libvulkan-dev")
+
+    def build(folder):
+        _library("vulkan.c", folder / "driver.so", "-fvisibility=hidden")
+        manifest = {"library_path": "./driver.so", "api_version": "1.3.0"}
+        manifest = {"file_format_version": "1.0.0", "ICD": manifest}
+        (folder / "driver.json").write_text(json.dumps(manifest))
+        _compile(DRIVERS / "vulkan_witness.c", folder / "vulkan-witness", "-lvulkan")
+
+    return once(f"{BUILT}/vulkan", build)
 
 
 def hip():

@@ -12,6 +12,7 @@ from typing import TypedDict
 import devsel
 from devsel._cli import checks
 from devsel._cli.arguments import Arguments
+from devsel._cli.guard_check import GuardCheck
 from devsel._config.settings import OPTIONS, variable_of
 from devsel._device import Device, shown
 from devsel._errors import DevselError, Finding, finding_in
@@ -74,6 +75,7 @@ def _examine(given_env: dict[str, str], python: str | None) -> Report:
     with ThreadPoolExecutor(4) as pool:
         trials = list(pool.map(lambda device: _prove(device, env), devices))
     picks = checks.PickCheck(devices, machine)
+    guard = GuardCheck(devices, machine)
     findings += [
         *(finding for name in inventory.accelerators for finding in inventory.remarks(name)),
         *dict.fromkeys(machine.bounds.doubts.values()),
@@ -84,6 +86,7 @@ def _examine(given_env: dict[str, str], python: str | None) -> Report:
         *picks.findings,
         *checks.exported_selector(machine),
         *checks.hook_findings(python, env),
+        *guard.findings,
         *checks.foreign_torch(devices, inventory),
         *checks.lock_directory(devices, env),
         *(finding for _, finding in trials if finding),
@@ -99,7 +102,7 @@ def _examine(given_env: dict[str, str], python: str | None) -> Report:
         "platform": platform.platform(),
         "environment": environment,
         "devices": [proof for proof, _ in trials],
-        "notes": [*_notes(devices, machine), *picks.notes],
+        "notes": [*_notes(devices, machine), *picks.notes, *guard.notes],
         "findings": [{"problem": problem, "fix": fix} for problem, fix in dict.fromkeys(findings)],
     }
 

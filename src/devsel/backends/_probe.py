@@ -21,12 +21,16 @@ _KILL_PATIENCE = 2  # seconds. A process that is stuck inside a kernel driver ou
 _CHECK_THE_INSTALL = "Check the driver's install."
 
 
-def ask_child(probe: Callable[[], T], driver: str, env: Environment) -> T:
+def ask_child(
+    probe: Callable[[], T], driver: str, env: Environment, *, is_guarded: bool = False
+) -> T:
     """What `probe` returns in a child that has `env`. `driver` is what errors call what it asks.
 
     A probe is a function of a vendor's `probe_*.py`. It may start a runtime, and imports nothing of
     devsel but other probes. Where it knows a fix, it raises `RuntimeError(problem, fix)`.
     """
+    if not is_guarded:  # Or the guard would correct the masks that devsel has put into `env`.
+        env = {**env, notes.GUARD: notes.NO_ORDERS}
     paths = [path for path in sys.path if isinstance(path, str) and path]
     command = [*_child_command(driver), probe.__module__, probe.__name__, *paths]
     output, status = _run(command, driver, env)
@@ -54,7 +58,6 @@ def _child_command(driver: str) -> list[str]:
 
 
 def _run(command: list[str], driver: str, env: Environment) -> tuple[bytes, int]:
-    env = {**env, notes.GUARD: notes.NO_ORDERS}  # Or the guard would correct devsel's own masks.
     try:
         child = Popen(command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL)
     except OSError as error:
