@@ -17,6 +17,7 @@ _LATE_USE = """
     witness.xpu()
     devsel.use("xpu:3")
 """
+_EXECS = 100
 _PEER_PAIRS = 31
 _TORCH_PAIRS = 15  # Importing it takes seconds.
 # The stand-in nvidia-smi does not go through NVML, so the calls of these cannot be counted.
@@ -63,6 +64,9 @@ def start():
             f"\n`DEVSEL=cuda:free` adds {added:.1f} ms to an ordinary script,",
             f"which is {added / torch_alone:.1%} of `import torch`",
         )
+        for name, mask in (("as selected", "5"), ("to be corrected", "0")):
+            cost = _cost_of_an_exec(host, mask)
+            print(f"The library adds {cost:.2f} ms to an exec whose mask is {name}, limit 0.3")
         print(f"Probe children of a late use(): {_probes_of_late_use(intel)}, limit 1")
 
 
@@ -134,6 +138,14 @@ def _probes_of_late_use(host):
         trace.suffix[1:] not in own and "libze_intel_gpu" in trace.read_text()
         for trace in host.folder.glob("loaded.log.*")
     )
+
+
+def _cost_of_an_exec(host, mask):
+    """In milliseconds. A shell starts the programs, so its share of the work counts too."""
+    loop = f"for _ in $(seq {_EXECS}); do CUDA_VISIBLE_DEVICES={mask} /bin/true; done"
+    command, guarded = ["sh", "-c", loop], _variables_under(host, "cuda:5")
+    ratio, _, plain = compare(host, (command, guarded), (command, {}))
+    return (ratio - 1) * plain / _EXECS
 
 
 def _variables_under(host, selector):

@@ -1,6 +1,6 @@
 """Compiling the guard's two libraries. Run as a script, it puts them into this checkout.
 
-To build for another processor, set `_PYTHON_HOST_PLATFORM=linux-aarch64`.
+To build for another processor, install ziglang and set `_PYTHON_HOST_PLATFORM=linux-aarch64`.
 """
 
 import os

@@ -16,7 +16,7 @@ import pytest
 
 from masks import CVD, ROCR
 from rig import supplies
-from rig.machines import IDLE, Machine
+from rig.machines import CUDA, IDLE, Machine
 from support import cards, on_cards
 
 # Each launcher runs job.py under a selector: once, or once on each device if it deals them out.
@@ -189,6 +189,16 @@ def test_the_guard_reaches_a_child_without_devsel(on, entry, bare_python):
     host = on("nvidia")
     answers = entry.answers(host, "cuda:5", in_a_child(host, bare_python, ASK_FOR_CARD_0))
     assert answers == [cards(5)]
+
+
+def test_the_guard_reaches_a_c_program_and_vulkan(on, entry):
+    witness = str(supplies.native() / "witness")
+    code = f"""
+        needed = {{name: os.environ[name] for name in ("LD_LIBRARY_PATH", "STANDIN_NVIDIA")}}
+        seen = subprocess.check_output("{CVD}=0 {witness}", shell=True, env=needed)
+        answer = [json.loads(seen), witness.vulkan()]
+    """
+    assert entry.answers(on("nvidia").add_vulkan(), "cuda:5", code) == [[cards(5), [CUDA[5]]]]
 
 
 @pytest.mark.parametrize("entry", TAKING_A_COMMAND, indirect=True)

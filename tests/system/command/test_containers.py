@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import support
+from devsel._plan.reach import NATIVE_FOLDER
 from jobs import finish, is_free
 from rig import engines, supplies
 from rig.host import next_value
@@ -254,6 +255,16 @@ def test_a_clean_container_gets_the_card_that_a_launcher_or_a_new_job_has_for_it
     command = "devsel", "run", "cuda:4,5", "--", "sh", "-ec", script
     result = with_apptainer.run(*supplies.without_network(), *command)
     assert result.values == [cards(5), {}, cards(2)]
+
+
+def test_a_container_that_lacks_the_guards_library_runs_as_usual(with_apptainer):
+    host = with_apptainer
+    (empty := host.folder / "empty").mkdir()
+    inside = f"apptainer exec --bind {empty}:{NATIVE_FOLDER} image.sif {supplies.native()}/witness"
+    command = "devsel", "run", "cuda:5", "--", "sh", "-ec", f"CUDA_VISIBLE_DEVICES=5 {inside}"
+    result = host.run(*supplies.without_network(), *command)
+    plain = host.run(*supplies.without_network(), "sh", "-ec", inside)
+    assert (result.value, result.stderr) == (cards(5), plain.stderr)
 
 
 def test_the_systemd_recipe(on):

@@ -26,7 +26,8 @@ def test_the_tables_jobs_have_the_orders_that_devsel_gives(on, job):
     command = "run", job["selector"], "--", "printenv", "_DEVSEL_GUARD"
     given = on(job["machine"]).devsel(*command, env=job["env"]).stdout
     records = given.strip().split("|")[1:]
-    assert [record for record in records if not record.startswith("given ")] == job["records"]
+    of_no_rule = "given", "ids", "listed", "loader", "vulkan"
+    assert [record for record in records if not record.startswith(of_no_rule)] == job["records"]
 
 
 @pytest.mark.parametrize(("machine", "variable", "prefix"), [*MASKS, *FOREIGN_MASKS])

@@ -10,7 +10,7 @@ import pytest
 from masks import CVD, HIP, ORDER, ROCR, SYCL, ZE
 from rig import supplies
 from rig.machines import CUDA
-from support import cards, on_cards, run
+from support import cards, on_cards, recipe, run
 
 
 def with_witness(host):
@@ -222,3 +222,19 @@ def test_a_claim_reaches_a_child_that_is_started_from_nothing(host):
     keeps = f"$WITNESS_KEEPS DEVSEL_CONFIG={os.devnull} DEVSEL_LOCK_DIR={host.locks}"
     script = f"env -i {keeps} devsel run cuda:free -- witness"
     assert under(host, "cuda:5,free", script).value == cards(5)
+
+
+def test_the_recipe_for_a_repository_gives_each_worker_a_card_of_the_job(host):
+    script, line = recipe("other-programs.md", "repository")
+    host.script(script, "run.sh")
+    host.script("import witness; witness.report()")
+    result = host.run("sh", "-ec", line, env={CVD: "4,5,6"})
+    assert sorted(result.values, key=str) == [cards(4), cards(5)]
+
+
+def test_the_recipe_for_serving_a_model(host):
+    (lines,) = recipe("other-programs.md", "Serve")
+    for server in ("llama-server", "ollama", "vllm"):
+        (host.folder / host.script(f"#!/bin/sh\nunset {CVD}; witness", server)).chmod(0o755)
+    env = {CVD: "4,5", "PATH": f"{host.folder}:{host.env['PATH']}"}
+    assert host.run("sh", "-ec", lines, env=env).values == [cards(4), cards(4, 5), cards(4)]

@@ -17,7 +17,7 @@ import subprocess, sys
 print("the program ran", file=sys.stderr)
 import devsel
 devsel.use(sys.argv[1] or None)
-subprocess.run([sys.argv[2], "-m", "witness"], check=True)
+subprocess.run(sys.argv[2:], check=True)
 """
 
 
@@ -47,5 +47,10 @@ def test_a_bundle_selects_on_every_vendor(on, bundle):
         ("intel", {}, "xpu:3", {"xpu": ["card3"]}),
         ("intel", {"DEVSEL": "xpu:4,free"}, "", {"xpu": ["card4"]}),
     ]:
-        result = on(machine).run(bundle, selector, sys.executable, env=env)
+        result = on(machine).run(bundle, selector, sys.executable, "-m", "witness", env=env)
         assert (result.values, result.stderr) == ([seen], "the program ran\n")
+    asking = "env", "CUDA_VISIBLE_DEVICES=0", supplies.native() / "witness"
+    assert on("nvidia").run(bundle, "cuda:5", *asking).value == cards(5)
+    assert on("nvidia").add_vulkan().run(bundle, "cpu", "vulkan-witness").value["1.0"] == [
+        "software"
+    ]

@@ -1,13 +1,16 @@
 """Every way of installing gives a working hook, and uninstalling takes it away."""
 
+import os
 import shutil
 import subprocess
 import sys
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from masks import CVD
 from rig import supplies
 from rig.machines import CUDA
 from support import ROOT, cards, recipe
@@ -19,7 +22,9 @@ pytestmark = pytest.mark.install
 def sources(tmp_path_factory):
     supplies.require_module("build")
     project = tmp_path_factory.mktemp("project")
-    shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__", "*.so")
+    )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, project)
     git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
@@ -38,9 +43,66 @@ def sources(tmp_path_factory):
     }
 
 
-def new_environment(host, **options):
-    venv.create(host.folder / "venv", symlinks=True, **options)
-    return host.folder / "venv/bin/python"
+def new_environment(host, name="venv"):
+    venv.create(host.folder / name, symlinks=True)
+    return host.folder / name / "bin/python"
+
+
+def assert_holds_any_program(host, python):
+    needed = f"LD_LIBRARY_PATH={supplies.nvidia()} STANDIN_NVIDIA=$STANDIN_NVIDIA"
+    script = f"env -i {needed} {CVD}=0 {supplies.native()}/witness; vulkan-witness; ls"
+    result = host.add_vulkan().run(
+        python, "-m", "devsel", "run", "cuda:5", "--", "sh", "-c", script
+    )
+    assert (result.values[0], result.value["1.3"]) == (cards(5), ["0000:60:00.0", "software"])
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_an_environment_whose_path_has_a_space(on, sources):
+    host = on("nvidia")
+    python = new_environment(host, "my env")
+    host.run("pip", "--python", python, "install", *sources["wheel"])
+    assert_holds_any_program(host, python)
+    assert "0 problems" in host.run(python, "-m", "devsel", "doctor").stdout
+
+    (library,) = host.folder.glob("my env/**/libdevsel_guard.so")
+    library.write_text("damaged")
+    report = host.run(python, "-m", "devsel", "doctor", status=1).stdout
+    assert "problem: the guard's library holds no program: ERROR: ld.so" in report
+
+
+def test_without_a_compiler_the_install_fetches_one(on, sources):
+    host = on("nvidia")
+    python = new_environment(host)
+    install = sys.executable, "-m", "pip", "--python", python, "install", sources["editable"][-1]
+    host.run(*install, env={"PATH": host.folder, "CC": None})
+    assert_holds_any_program(host, python)
+
+
+def test_a_wheel_is_tagged_for_its_platform_and_other_systems_get_a_pure_one(on, sources):
+    assert sources["wheel"][0].name.endswith("-py3-none-manylinux_2_17_x86_64.whl")
+    host, build = on("none"), ("pip", "wheel", "--no-deps", sources["editable"][-1])
+    host.run(*build, env={"_PYTHON_HOST_PLATFORM": "linux-ppc64le"})
+    (wheel,) = host.folder.glob("*-py3-none-any.whl")
+    assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".so")]
+
+
+def test_the_library_holds_on_aarch64_with_glibc_2_17(on):
+    if not shutil.which("qemu-aarch64"):
+        raise supplies.Unavailable("needs Debian's qemu-user")
+    host = on("none")
+    env = {"_PYTHON_HOST_PLATFORM": "linux-aarch64", "CC": None}
+    env["PYTHONPATH"] = f"{ROOT}/src/native:{supplies.package('ziglang')}"
+    build = "import libraries, pathlib; libraries.build(pathlib.Path(), ['-Wall', '-Werror'])"
+    host.run(sys.executable, "-Bc", build, env=env)
+    library = host.folder / "libdevsel_guard.so"
+    root = supplies.conda("sysroot_linux-aarch64=2.17") / "aarch64-conda-linux-gnu/sysroot"
+    # Of that system's few programs, `locale` shows a variable. So these orders make LANG the mask.
+    orders = f"keep {os.uname().nodename} %00|cards a b|runtime LANG=4,5 %00 {{}} 4 5"
+    emulator = "qemu-aarch64", "-L", root, "-E", f"LD_PRELOAD={library}"
+    result = host.run(*emulator, root / "usr/bin/locale", env={"_DEVSEL_GUARD": orders, "LANG": 1})
+    assert "LANG=5\n" in result.stdout
+    assert "devsel: locale was started with LANG='1'" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -68,6 +130,7 @@ def test_install_and_uninstall(on, sources, tool, source):
     child = f"import os; os.execv({sys.executable!r}, [{sys.executable!r}, '-m', 'witness'])"
     code = f"import os; assert 'DEVSEL' not in os.environ; {child}"
     assert intel.run(python, "-c", code, env={"DEVSEL": "xpu:3"}).value == {"xpu": ["card3"]}
+    assert_holds_any_program(host, python)
     assert len(list(host.folder.glob("venv/lib/*/site-packages/zz_devsel.start"))) == 1
     assert "0 problems" in host.run(python.with_name("devsel"), "doctor").stdout
 

@@ -211,6 +211,24 @@ def test_the_guard_acts_on_a_mask_that_names_another_card(host, guard, is_kept):
     assert "app.py:1" in result.stderr
 
 
+@pytest.mark.parametrize("way", ["{mask}=99 {witness}", "{witness} setenv {mask} 99"])
+def test_the_guard_holds_a_c_program(host, way):
+    script = way.format(mask="CUDA_VISIBLE_DEVICES", witness=supplies.native() / "witness")
+    result = host.devsel("run", "cuda:0", "--", "sh", "-c", script)
+    assert (result.value, result.stderr.count("that now means cuda:0")) == (host.card, 1)
+    assert host.devsel("run", "cuda:0", "--guard", "off", "--", "sh", "-c", script).value == {}
+
+
+def test_vulkan_shows_the_selected_card_and_no_other(host, is_real):
+    if not is_real:
+        host.add_vulkan()
+    job = sys.executable, "-c", "import witness; witness.report(witness.vulkan())"
+    if not set(host.card["cuda"]) <= set(host.run(*job).value):
+        pytest.skip("needs a Vulkan loader, and a driver for this card")
+    assert host.devsel("run", "cuda:0", "--", *job).value == host.card["cuda"]
+    assert host.devsel("run", "cpu", "--", *job).value == []
+
+
 def test_a_respawn_leaves_a_started_card_and_its_memory(host):
     code = """
         witness.report()
@@ -219,6 +237,7 @@ def test_a_respawn_leaves_a_started_card_and_its_memory(host):
         devsel.use("cpu")
         import subprocess
         outside = {k: v for k, v in os.environ.items() if "CUDA_V" not in k and "_DEVSEL" not in k}
+        outside["_DEVSEL_GUARD"] = ""
         wait = ["devsel", "run", "cuda:0,free", "--wait=30", "--", "true"]
         witness.report([subprocess.call(wait, env=outside)])
     """
@@ -297,12 +316,12 @@ class TestWithTorch:
     def test_the_whole_suite_is_rehearsed_without_a_network(self, on, is_real):
         if is_real:
             pytest.skip("this is that suite")
-        host = on(replace(MACHINES["nvidia-one"], nvidia_driver={"context": 520}))
+        host = on(replace(MACHINES["nvidia-one"], nvidia_driver={"context": 520})).add_vulkan()
         suite = sys.executable, ROOT / "scripts/real-gpus", "-pno:cacheprovider"
         env = {"LD_PRELOAD": supplies.nvidia() / "cudart.so"}
         only = "-k", "not computes_on_the_card"
         log = host.run(*supplies.without_network(), *suite, *only, env=env).stdout
         passed = re.findall(r"test_(\w+)\.py::\S+.* PASSED", log)
-        assert passed.count("one_card") == 13
+        assert passed.count("one_card") == 16
         assert passed.count("real_libcuda") == 12
         assert passed.count("conformance") >= 16

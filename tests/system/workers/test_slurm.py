@@ -128,6 +128,19 @@ def test_a_job_on_the_submitters_own_host_is_not_pulled_onto_its_cards(cluster):
     assert (result.values, result.stderr) == (cluster.ranks_on((4, 5)), "")
 
 
+def test_a_job_that_is_not_python_gets_its_own_cards_and_no_library(nvidia):
+    """Its node may lack the library's file, and ld.so would then complain at every start."""
+    nvidia.host.script(f"{supplies.native()}/witness; cat /proc/$$/maps", "task.sh")
+    result = nvidia.run("""
+        devsel run cuda:7 -- sh -ec '
+            srun -Q -w n1 --gres=gpu:2 sh task.sh
+            sbatch -Q -w n1 --gres=gpu:2 -o out -e err --wrap "sh task.sh; touch done"'
+        show
+    """)
+    assert (result.values, result.stderr) == ([on_cards("nvidia", 2, 3)] * 2, "")
+    assert "devsel_guard" not in result.stdout
+
+
 def test_a_job_keeps_a_mask_that_happens_to_be_its_submitters(nvidia):
     result = nvidia.run("""
         export CUDA_VISIBLE_DEVICES=0,2
