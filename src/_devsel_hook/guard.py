@@ -69,11 +69,14 @@ def _follow_orders() -> Orders | None:
 
 def _correct(written: Variables, who: str | None) -> Variables:
     """What a write comes to. A value that leaves the selection is never set, even for a moment."""
-    if (held := _orders) is None or written.keys().isdisjoint(held.selected):
+    if (held := _orders) is None:
         return written
-    if who is None:  # The environment is being cleared. Children that inherit it stay guarded.
-        staying = {n: os.environ[n] for n in notes.LASTING if n in written}
-        return {**written, **held.selected, **staying, notes.MOVED: None}
+    removed = (name for name in notes.LASTING if written.get(name, "") is None)
+    written = {**written, **{name: os.environ.get(name) for name in removed}}  # Children need them.
+    if written.keys().isdisjoint(held.selected):
+        return written
+    if who is None:  # The environment is being cleared.
+        return {**written, **held.selected, notes.MOVED: None}
     before = {name: os.environ.get(name, value) for name, value in held.selected.items()}
     watched = {name: value for name, value in written.items() if name in before}
     return {**written, **_judged(held, before, watched, who)}

@@ -23,11 +23,17 @@ static struct {
     __typeof__(&posix_spawn) posix_spawn, posix_spawnp;
 } next;
 
+/* An old glibc's dlsym would find the first version, which gives a file without `#!` to a shell. */
+static __typeof__(&posix_spawn) next_spawn(const char *name) {
+    bool has_two_versions = ELF_MACHINE == X86_64 && dlvsym;
+    return has_two_versions ? dlvsym(RTLD_NEXT, name, "GLIBC_2.15") : dlsym(RTLD_NEXT, name);
+}
+
 /* dlsym is not safe after vfork. Only an earlier constructor can start a program before this. */
 __attribute__((constructor)) static void find_next(void) {
     if (LOAD(next.execve)) return;
     next.execvpe = NEXT(execvpe), next.fexecve = NEXT(fexecve);
-    next.posix_spawn = NEXT(posix_spawn), next.posix_spawnp = NEXT(posix_spawnp);
+    next.posix_spawn = next_spawn("posix_spawn"), next.posix_spawnp = next_spawn("posix_spawnp");
     STORE(next.execve, NEXT(execve));
 }
 

@@ -2,16 +2,17 @@
  *
  * They are built without its headers and are not linked against it, so that no symbol gets a
  * version. One file then serves any glibc from 2.17, such as the one that a program brings along.
- * Add nothing that is newer. */
+ * Add nothing that is newer, or that glibc once had only in libpthread. */
 #pragma once
 #include <stddef.h>
 
 /* Linux's values, on x86-64 and on aarch64. */
 enum { R_OK = 4, O_RDONLY = 0, O_NONBLOCK = 04000, O_CLOEXEC = 02000000, HOST_NAME_MAX = 64 };
+enum { X86_64 = 62, AARCH64 = 183 };
 #ifdef __aarch64__
-enum { ELF_MACHINE = 183 };
+#define ELF_MACHINE AARCH64
 #else
-enum { ELF_MACHINE = 62 };
+#define ELF_MACHINE X86_64
 #endif
 #define RTLD_NEXT ((void *)-1)
 
@@ -33,18 +34,18 @@ typedef struct {
 extern char **environ;
 extern char *program_invocation_short_name;
 
-/* pthread_atfork is not in the shared C library. musl lacks this too, and then it is NULL. */
+/* musl lacks the weak ones, which are then NULL. The first is what pthread_atfork calls. */
 __attribute__((weak)) int __register_atfork(void (*before)(void), void (*in_parent)(void),
                                             void (*in_child)(void), void *library);
 int access(const char *path, int mode);
 void *calloc(size_t count, size_t size);
 int close(int descriptor);
 void *dlsym(void *library, const char *name);
+__attribute__((weak)) void *dlvsym(void *library, const char *name, const char *version);
 void free(void *memory);
 int gethostname(char *name, size_t size);
 int open(const char *path, int flags, ...);
 int pthread_mutex_lock(Mutex *mutex);
-int pthread_mutex_trylock(Mutex *mutex);
 int pthread_mutex_unlock(Mutex *mutex);
 long read(int descriptor, void *bytes, size_t size);
 char *strdup(const char *string);

@@ -49,7 +49,7 @@ static void complain_once(Environment variables, Changes *changes) {
     if (value_in(variables, UNHELD).at) return;
     if (!LOAD(has_complained))
         say(TEXT(" may leave the job's devices, "),
-            TEXT("since the guard's orders are damaged, too long or another release's."));
+            TEXT("since the guard's orders are damaged or too long."));
     STORE(has_complained, true);
     change(changes, UNHELD, TEXT("1"));
 }
@@ -73,11 +73,9 @@ void expect_line(Line whose) { STORE(line, whose); }
 bool is_line_due(void) { return LOAD(line) == INHERITED_LINE || LOAD(line) == OWN_LINE; }
 
 void say_line(Environment variables) {
-    static Mutex saying;
-    if (pthread_mutex_trylock(&saying)) return;
-    Text unsaid = value_in(variables, UNSAID);
-    Text verb = LOAD(line) == OWN_LINE ? TEXT(" asks for ") : TEXT(" was started with ");
-    if (is_line_due() && unsaid.length) say(verb, unsaid);
+    Line due = LOAD(line);
     STORE(line, SAID_LINE);
-    pthread_mutex_unlock(&saying);
+    Text unsaid = value_in(variables, UNSAID);
+    if (due == SAID_LINE || !unsaid.length) return;
+    say(due == OWN_LINE ? TEXT(" asks for ") : TEXT(" was started with "), unsaid);
 }

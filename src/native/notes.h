@@ -14,7 +14,7 @@ Text orders_in(Environment variables);
 /* Read the orders, and begin `changes` with those to the notes. False if none are in force. */
 bool take_up(Orders *orders, Text text, Environment variables, char *space, Changes *changes);
 
-/* The line in UNSAID waits until the process asks for a device. Only one thread then says it. */
+/* The line in UNSAID waits until the process asks for a device. */
 typedef enum { NO_LINE, INHERITED_LINE, OWN_LINE, SAID_LINE } Line;
 void expect_line(Line whose);
 bool is_line_due(void);

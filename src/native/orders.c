@@ -104,7 +104,8 @@ static void read_moves(Orders *orders, Text note) {
 Reading read_orders(Orders *orders, Text text, Environment variables, char *space) {
     orders->record_count = orders->variable_count = 0;
     orders->room = (Room){.at = space, .size = space_for(text)};
-    if (!text.length) return NOT_IN_FORCE;
+    /* They are empty once the guard has ended. Release 0.2.0 writes one word, for its own hook. */
+    if (count_words(text) < 2) return NOT_IN_FORCE;
     if (text.length > MOST_BYTES) return UNREADABLE;
 
     Text head = cut(&text, '|'), mode = next_word(orders, &head);

@@ -21,7 +21,7 @@ EXPORT void *popen(const char *command, const char *mode);
 #define UNAWARE_PROGRAMS \
     TEXT("sh bash dash ksh zsh sbatch salloc srun qsub bsub flux apptainer singularity")
 
-enum { LARGEST_ENVIRONMENT = 32768, ROOM_AT_THE_START = 1 << 20 };
+enum { LARGEST_ENVIRONMENT = 32768, ROOM_AT_THE_START = 1 << 20, MOST_REFUSED_REMOVALS = 100 };
 
 static struct {
     __typeof__(&getenv) getenv;
@@ -33,24 +33,26 @@ static struct {
     __typeof__(&popen) popen;
 } next;
 
-/* Held while the environment is judged and changed. getenv never waits for it. */
+/* Held while a write is judged and made. */
 static Mutex lock;
 
 /* The start. */
 
-/* Go reads the kernel's array and not `environ`, so that array gets what can be done in place. */
+/* A variable that the kernel's array has is changed in place, since Go reads that array and not
+ * `environ`. More lies behind its end, so it cannot shrink, and a removal there only empties the
+ * value. To add or remove a variable, `environ` has to become a copy. */
 static void change_first_environ(const Changes *changes) {
     static char bytes[ROOM_AT_THE_START], *copy[LARGEST_ENVIRONMENT + MOST_CHANGES + 1];
     Room room = {.at = bytes, .size = sizeof bytes};
-    bool is_done = true;
+    bool needs_a_copy = false;
     for (const Change *each = changes->at; each < changes->at + changes->count; each++) {
-        is_done &= each->pieces[0].at && value_in(environ, each->name).at;
+        needs_a_copy |= !each->pieces[0].at || !value_in(environ, each->name).at;
         char *entry = entry_for(each, &room);
         for (char **place = environ; *place && !room.has_overflowed; place++)
             if (is_entry_for(*place, each->name)) *place = entry;
     }
     size_t size = size_of(environ);
-    if (is_done || size > LARGEST_ENVIRONMENT) return;
+    if (!needs_a_copy || size > LARGEST_ENVIRONMENT) return;
     copy_with(changes, environ, size, copy, &room);
     if (!room.has_overflowed) environ = copy;
 }
@@ -76,10 +78,9 @@ static APART void hold_arrival(void) {
  * here too. That may be an allocator's, so nothing here allocates. */
 static void start(void) {
     static bool has_started;
-    if (LOAD(has_started) || !environ || pthread_mutex_trylock(&lock)) return;
-    if (!has_started) hold_arrival();
+    if (LOAD(has_started) || !environ) return;
     STORE(has_started, true);
-    pthread_mutex_unlock(&lock);
+    hold_arrival();
 }
 
 static void unlock_after_fork(void) { lock = (Mutex){{0}}; }
@@ -126,11 +127,9 @@ static int make(const Changes *changes) {
     return status;
 }
 
-/* A loop that removes the first variable until none is left would never end, if that one stayed. */
-static bool is_being_emptied(Text name, Text value) {
-    static int tries;
-    return !value.at && environ && *environ && is_entry_for(*environ, name) && ++tries > 2;
-}
+/* A loop that removes variables until none is left would never end, if the masks always came back.
+ * So this counts the removals of those since anything was last set. */
+static int refused_removals;
 
 static APART bool write_judged(Text text, Text name, Text value, int *status) {
     char space[space_for(text)];
@@ -138,7 +137,8 @@ static APART bool write_judged(Text text, Text name, Text value, int *status) {
     Changes changes = {.count = 0};
     Variable *variable =
         read_orders(&orders, text, environ, space) == IN_FORCE ? watched(&orders, name) : NULL;
-    if (!variable || is_being_emptied(name, value)) return false;
+    if (!variable || refused_removals == MOST_REFUSED_REMOVALS) return false;
+    refused_removals += !value.at;
     judge_write(&orders, environ, variable, value, &changes);
     *status = make(&changes);
     return true;
@@ -148,6 +148,7 @@ static APART bool write_judged(Text text, Text name, Text value, int *status) {
 static bool write_if_watched(Text name, Text value, int *status) {
     prepare();
     pthread_mutex_lock(&lock);
+    if (value.at) refused_removals = 0;
     remember_write(name, value);
     Text text = orders_in(environ);
     bool is_written = contains(text, name) && write_judged(text, name, value, status);

@@ -5,6 +5,7 @@ and the layer is for Vulkan, which heeds no mask. An install for another system 
 """
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -51,6 +52,5 @@ def records_for(devices: Sequence[Device]) -> Iterator[str]:
 
 def name_in_vulkan(device: Device) -> str | None:
     """Its PCI address, or else the digits of its UUID. A tile has its card's address."""
-    if device.pci and not is_instance(device):
-        return device.pci
-    return device.uuid and device.uuid.replace("-", "").lower()[-32:]
+    name = device.pci if device.pci and not is_instance(device) else device.uuid
+    return name and re.sub(r"[^0-9a-f:.]", "", name.lower())

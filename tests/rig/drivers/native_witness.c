@@ -1,7 +1,7 @@
 /* witness.py as a C program, which first takes the steps that its arguments name:
  *
  *   setenv NAME VALUE, putenv NAME=VALUE, unsetenv NAME, clearenv
- *   empty         remove the first variable until none is left
+ *   empty         remove every variable but the first, until none is left
  *   threads NAME  write and read that mask, and start children, from several threads at once
  *   HOW WORD...   start the rest by that function, with only the variables that WITNESS_KEEPS lists
  *   quit          end without asking for a device
@@ -139,7 +139,7 @@ int main(int count, char **word) {
         else if (IS("clearenv"))
             clearenv();
         else if (IS("empty"))
-            while (*environ) unsetenv(strndup(*environ, strcspn(*environ, "=")));
+            while (environ[1]) unsetenv(strndup(environ[1], strcspn(environ[1], "=")));
         else if (IS("threads"))
             run_threads(*++word);
         else if (IS("quit"))

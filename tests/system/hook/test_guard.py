@@ -51,7 +51,7 @@ def test_a_loop_over_the_first_numbers_gets_each_card_once(on, machine, variable
     loop = f"for g in 0 1 2 3; do {variable}={prefix}$g python -m witness; done"
     result = on(machine).devsel("run", "gpu:2-5", "--", "sh", "-c", loop)
     assert result.values == [on_cards(machine, card) for card in (4, 5, 2, 3)]
-    assert result.stderr.count("Python was started with") == 2
+    assert result.stderr.count("was started with") == 2
 
 
 @pytest.mark.parametrize("layer", ["runtime", "driver"])

@@ -77,18 +77,22 @@ def test_a_32_bit_program(host):
     assert_runs_as_usual(host, "./exit && echo done")
 
 
-def test_a_program_that_brings_glibc_2_17_is_held(host):
+def test_a_program_that_brings_glibc_2_17_runs_as_usual_and_is_held(host):
     root = supplies.conda("sysroot_linux-64=2.17") / "x86_64-conda-linux-gnu/sysroot"
     old = f"-Wl,--dynamic-linker={root}/lib64/ld-linux-x86-64.so.2", f"--sysroot={root}"
-    old += f"-B{root}/usr/lib64", f"-L{root}/usr/lib64", f"-Wl,-rpath,{root}/lib64"
-    source = supplies.DRIVERS / "native_witness.c"
-    subprocess.run(["cc", *old, source, "-pthread", "-ldl", "-o", host.folder / "old"], check=True)
-    show = f"printenv {CVD}"
-    host.script(f"#!/bin/sh\n{show}", "show")
-    (host.folder / "show").chmod(0o755)
-    script = f"./old setenv {CVD} 0 threads {CVD} posix_spawn ./show"
-    result = host.devsel("run", "cuda:5", "--", "sh", "-ec", script)
-    assert set(result.stdout.split()) == {"5"}
+    old += (
+        f"-B{root}/usr/lib64",
+        f"-L{root}/usr/lib64",
+        f"-Wl,--disable-new-dtags,-rpath,{root}/lib64",
+    )
+    witness = supplies.DRIVERS / "native_witness.c", "-pthread", "-ldl", "-o", "witness"
+    for inputs in (witness, ("hello.c", "-o", "hello")):
+        subprocess.run(["cc", *old, *inputs], cwd=host.folder, check=True)
+    # It has no libpthread. The layer is preloaded only to see that its symbols are there too.
+    assert_runs_as_usual(host, f"LD_PRELOAD={NATIVE_FOLDER}/libdevsel_vulkan.so ./hello")
+    assert_runs_as_usual(host, "./witness posix_spawn ./no-shebang || echo refused")
+    script = f"./witness setenv {CVD} 0 threads {CVD} posix_spawn /usr/bin/printenv {CVD}"
+    assert set(host.devsel("run", "cuda:5", "--", *script.split()).stdout.split()) == {"5"}
 
 
 def test_a_large_environment(host):

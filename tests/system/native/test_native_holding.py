@@ -88,7 +88,8 @@ def test_a_program_that_clears_its_variables_is_held_and_a_loop_that_does_so_end
     standin = f"putenv STANDIN_NVIDIA={host.env['STANDIN_NVIDIA']}"
     child = f"putenv WITNESS_KEEPS={shlex.quote(host.env['WITNESS_KEEPS'])} execv $witness"
     script = f"witness=$(command -v witness); witness clearenv {standin}; witness empty {child}"
-    assert under(host, "cuda:5", script).values == [cards(5)] * 2
+    script += f"; bash -c '{CVD}=5 witness {f'unsetenv {CVD} ' * 9}; true'"
+    assert under(host, "cuda:5", script).values == [cards(5)] * 3
 
 
 def test_a_driver_is_held_that_starts_before_the_library_or_is_bound_past_it(host):
@@ -176,14 +177,17 @@ FROM_NOTHING = """
     assert os.environ["LD_PRELOAD"] == "libm.so.6"
     os.system("CUDA_VISIBLE_DEVICES=0 witness")
     subprocess.run([path], env=os.environ | {"CUDA_VISIBLE_DEVICES": "0"})
+    for name in set(os.environ) - set(env):
+        del os.environ[name]
+    os.system("CUDA_VISIBLE_DEVICES=0 witness")
     os.environ.clear()
     os.execve(os.open(path, os.O_RDONLY), [path], env)
 """
 
 
 def test_a_child_that_python_starts_with_variables_of_its_own_making_is_held(host):
-    assert host.python(FROM_NOTHING, "use").values == [cards(5)] * 8
-    assert under(host, "cuda:5", "python app.py").values == [cards(5)] * 8
+    assert host.python(FROM_NOTHING, "use").values == [cards(5)] * 9
+    assert under(host, "cuda:5", "python app.py").values == [cards(5)] * 9
 
 
 @pytest.mark.parametrize("start", ["PYTHONPATH={folder} {python}", "{python} -I", "{python} -S"])

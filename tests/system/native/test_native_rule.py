@@ -117,7 +117,7 @@ def test_a_mask_of_any_length_stays_inside_the_job(value):
 @pytest.mark.parametrize(
     "text",
     [
-        "7b30",
+        "keep a",
         "off a b",
         orders_of(["pinned"]),
         orders_of(["cards c", "runtime M=1 - {} 1 2"]),
@@ -145,7 +145,7 @@ def test_the_libraries_compile_with_warnings_as_errors(tmp_path):
     )
     subprocess.run([sys.executable, "-B", "-c", code], cwd=SOURCES, check=True)
     for library in ("libdevsel_guard.so", "libdevsel_vulkan.so"):
-        assert b"GLIBC_" not in (tmp_path / library).read_bytes()
+        assert b".gnu.version_r" not in (tmp_path / library).read_bytes()  # It needs no version.
 
 
 def damaged(text, draw):
