@@ -76,7 +76,7 @@ def _correct(written: Variables, who: str | None) -> Variables:
     if written.keys().isdisjoint(held.selected):
         return written
     if who is None:  # The environment is being cleared.
-        return {**written, **held.selected, notes.MOVED: None}
+        return {**written, **held.selected, notes.MOVED: ""}
     before = {name: os.environ.get(name, value) for name, value in held.selected.items()}
     watched = {name: value for name, value in written.items() if name in before}
     return {**written, **_judged(held, before, watched, who)}
@@ -96,7 +96,7 @@ def _judged(held: Orders, before: Variables, written: Variables, who: str) -> Va
         environ.say(f"{who} {_in_words(overruled)}; {means}. {_way_out()}")
     # All are written, since C code may have changed the others beneath `os.environ`.
     judged = {**ruling.values, notes.MOVED: orders.note_on(held, ruling.values)}
-    return {**judged, notes.UNSAID: None} if overruled or ruling.values != before else judged
+    return {**judged, notes.UNSAID: ""} if overruled or ruling.values != before else judged
 
 
 def _let_go(held: Orders, written: Variables, who: str) -> Variables:

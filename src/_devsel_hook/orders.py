@@ -148,10 +148,10 @@ def in_force(env: Mapping[str, str]) -> Orders | None:
     return None if orders is None or orders.scope.left_by(env) else orders
 
 
-def note_on(held: Orders, values: Mapping[str, str | None]) -> str | None:
+def note_on(held: Orders, values: Mapping[str, str | None]) -> str:
     """By this, a child tells what the guard has left from what others have written since."""
     moved = [setting(name, value) for name, value in values.items() if value != held.selected[name]]
-    return record(*moved) or None
+    return record(*moved)
 
 
 def as_last_left(held: Orders, env: Mapping[str, str]) -> dict[str, str | None]:

@@ -44,8 +44,7 @@ static bool is_for_another_processor(const char *program) {
     return starts_with((Text){head, sizeof head}, TEXT("\177ELF")) && head[18] != (char)ELF_MACHINE;
 }
 
-/* ld.so would print an error where it cannot load the library, as in a chroot or a 32-bit program.
- */
+/* Where ld.so cannot load the library, as in a chroot or a 32-bit program, it prints an error. */
 static bool can_preload(Orders *orders, Environment variables, const char *program) {
     FOR_EACH_RECORD (record, orders) {
         Text words = record->role == LOADER ? record->words : NONE;

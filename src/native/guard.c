@@ -11,65 +11,75 @@ static void add_quoted(Room *room, Text value) {
     add(room, value.length > LONGEST_QUOTE ? TEXT("...'") : TEXT("'"));
 }
 
-/* The line that says what the write means, from its third word on. NONE if there is no need. */
-static Text line_on(Orders *orders, Room *shown) {
-    bool has_side_effect = false;
-    FOR_EACH_VARIABLE (each, orders)
-        has_side_effect |= !each->is_written && !same(each->value, each->before);
-    Room *line = &orders->room;
-    Text separator = NONE;
-    FOR_EACH_VARIABLE (each, orders) {
-        /* Under `warn`, the variables that would have had to follow the write do not. */
-        if (!each->is_written || !(each->is_overruled || (has_side_effect && !orders->keeps)))
-            continue;
-        add(line, separator), separator = TEXT(" and ");
-        if (each->written.at)
-            ADD(line, each->name, TEXT("=")), add_quoted(line, each->written);
-        else
-            ADD(line, TEXT("no "), each->name);
+static void add_write(Room *room, const Variable *variable) {
+    if (variable->written.at) {
+        ADD(room, variable->name, TEXT("="));
+        add_quoted(room, variable->written);
+    } else {
+        ADD(room, TEXT("no "), variable->name);
     }
-    if (!separator.at) return NONE;
-    if (!orders->keeps)
-        return JOINED(
-            line,
+}
+
+/* What the writes now mean, for whoever goes on to use a device. Empty if they mean what they say.
+ */
+static Text line_on(Orders *orders, Room *shown) {
+    /* Under `warn`, a mask that would have to follow a write does not, so that write is at fault.
+     */
+    bool is_each_at_fault = false;
+    FOR_EACH_VARIABLE (each, orders)
+        is_each_at_fault |= !orders->keeps && !each->is_written && !same(each->value, each->before);
+    Room *line = &orders->room;
+    int count = 0;
+    FOR_EACH_VARIABLE (each, orders) {
+        if (!each->is_written || !(each->is_overruled || is_each_at_fault)) continue;
+        if (count++) add(line, TEXT(" and "));
+        add_write(line, each);
+    }
+    if (count && orders->keeps) {
+        add(line, TEXT("; among the job's devices, that now means "));
+        add(line, shown->used ? finish(shown) : TEXT("cpu"));
+        if (shown->has_overflowed) add(line, TEXT(".."));
+        add(line, TEXT(". With DEVSEL_GUARD=off, the program's own value would win."));
+    } else if (count) {
+        add(line,
             TEXT("; the job may have left its selection. DEVSEL_GUARD=keep would prevent it."));
-    return JOINED(line, TEXT("; among the job's devices, that now means "),
-                  shown->used ? finish(shown) : TEXT("cpu"),
-                  shown->has_overflowed ? TEXT("..") : NONE,
-                  TEXT(". With DEVSEL_GUARD=off, the program's own value would win."));
+    }
+    return finish(line);
 }
 
 static void change_if_other(Changes *changes, Environment variables, Text name, Text value) {
     if (!same(value, value_in(variables, name))) change(changes, name, value);
 }
 
+/* The notes are emptied and never removed. To add or remove a variable is to move the others,
+ * while another thread may be reading them. */
 static void judge(Orders *orders, Environment variables, Changes *changes) {
     char names[LONGEST_LIST_OF_CARDS];
     Room shown = {.at = names, .size = sizeof names};
     apply_rule(orders, &shown);
     Text line = line_on(orders, &shown), moves = note_on_moves(orders);
-    if (orders->room
-            .has_overflowed) { /* So long a mask is unreadable, and means the whole selection. */
-        line = moves = NONE;
+    /* So long a mask is unreadable, and means the whole selection. */
+    if (orders->room.has_overflowed) {
+        line = moves = TEXT("");
         FOR_EACH_VARIABLE (each, orders) each->value = each->selected;
     }
-    bool is_new_meaning = false;
+    bool is_old_line_void = false;
     FOR_EACH_VARIABLE (each, orders) {
-        is_new_meaning |= !same(each->value, each->before) && each->is_steering;
-        if (orders->keeps)
-            change_if_other(changes, variables, each->name, each->value);
-        else if (each->is_written)
-            change_if_other(changes, variables, each->name, each->written);
+        is_old_line_void |= each->is_steering && !same(each->value, each->before);
+        if (orders->keeps || each->is_written)
+            change_if_other(changes, variables, each->name,
+                            orders->keeps ? each->value : each->written);
     }
     if (orders->keeps) change_if_other(changes, variables, MOVED, moves);
-    if (line.at || is_new_meaning) change_if_other(changes, variables, UNSAID, line);
+    if (line.length || is_old_line_void) change_if_other(changes, variables, UNSAID, line);
 }
 
 void judge_arrival(Orders *orders, Environment variables, Changes *changes) {
     bool is_any_written = false;
     FOR_EACH_VARIABLE (each, orders) {
         each->written = value_in(variables, each->name);
-        is_any_written |= each->is_written = !same(each->written, each->before);
+        each->is_written = !same(each->written, each->before);
+        is_any_written |= each->is_written;
     }
     if (is_any_written) judge(orders, variables, changes);
 }
@@ -96,8 +106,9 @@ void keep_lists(Orders *orders, Role role, bool is_wanted, Environment variables
                 Changes *changes) {
     FOR_EACH_RECORD (record, orders) {
         if (record->role != role) continue;
-        Text words = record->words, name = next_word(orders, &words),
-             entry = next_word(orders, &words);
+        Text words = record->words;
+        Text name = next_word(orders, &words);
+        Text entry = next_word(orders, &words);
         Text list = value_in(variables, name), found = find_part(list, ':', entry);
         Text others = list.length ? list : next_word(orders, &words);
         if (orders->room.has_overflowed) return;

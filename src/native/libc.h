@@ -17,8 +17,7 @@ enum { X86_64 = 62, AARCH64 = 183 };
 #define RTLD_NEXT ((void *)-1)
 
 #define EXPORT __attribute__((visibility("default")))
-/* For a function with a large frame, which its caller's other paths should not have to make room
- * for. */
+/* For a function with a large frame, so that its caller's other paths need no such stack. */
 #define APART __attribute__((noinline))
 /* The function that this library's function of the same name stands in front of. */
 #define NEXT(function) ((__typeof__(&function))dlsym(RTLD_NEXT, #function))

@@ -64,7 +64,8 @@ bool take_up(Orders *orders, Text text, Environment variables, char *space, Chan
         Text name = text_of(LASTING[i]), value = text_of(LOAD(remembered[i]));
         if (value.at && !value_in(variables, name).at) change(changes, name, value);
     }
-    if (LOAD(line) == SAID_LINE && value_in(variables, UNSAID).at) change(changes, UNSAID, NONE);
+    if (LOAD(line) == SAID_LINE && value_in(variables, UNSAID).length)
+        change(changes, UNSAID, TEXT(""));
     return true;
 }
 

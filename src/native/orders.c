@@ -121,13 +121,13 @@ Reading read_orders(Orders *orders, Text text, Environment variables, char *spac
 }
 
 Text note_on_moves(Orders *orders) {
-    Text separator = NONE;
+    int count = 0;
     FOR_EACH_VARIABLE (each, orders) {
         if (same(each->value, each->selected)) continue;
-        add(&orders->room, separator), separator = TEXT(" ");
+        if (count++) add(&orders->room, TEXT(" "));
         add_escaped(&orders->room, each->name);
-        add(&orders->room, each->value.at ? TEXT("=") : NONE);
+        if (each->value.at) add(&orders->room, TEXT("="));
         add_escaped(&orders->room, each->value);
     }
-    return separator.at ? finish(&orders->room) : NONE;
+    return finish(&orders->room);
 }

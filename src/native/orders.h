@@ -61,7 +61,7 @@ static inline size_t space_for(Text text) { return 1024 + 2 * first(text, MOST_B
 /* Read `text` for a process that has `variables`. Each variable is as the guard last left it. */
 Reading read_orders(Orders *orders, Text text, Environment variables, char *space);
 
-/* The note by which a child tells what the guard has left. NONE if all is as it was selected. */
+/* The note by which a child tells what the guard has left. Empty if all is as it was selected. */
 Text note_on_moves(Orders *orders);
 
 Variable *watched(Orders *orders, Text name);

@@ -65,13 +65,13 @@ static APART void hold_arrival(void) {
     if (take_up(&orders, text, environ, space, &changes)) {
         remember_arrival(environ);
         Text program = text_of(program_invocation_short_name);
-        keep_lists(&orders, LOADER, !find_part(UNAWARE_PROGRAMS, ' ', program).at, environ,
-                   &changes);
+        bool is_unaware = find_part(UNAWARE_PROGRAMS, ' ', program).at;
+        keep_lists(&orders, LOADER, !is_unaware, environ, &changes);
         keep_lists(&orders, LISTED, true, environ, &changes);
         judge_arrival(&orders, environ, &changes);
     }
     change_first_environ(&changes);
-    if (value_in(environ, UNSAID).at) expect_line(INHERITED_LINE);
+    if (value_in(environ, UNSAID).length) expect_line(INHERITED_LINE);
 }
 
 /* Another library's constructor may start a runtime before ours has run. So the first getenv comes
@@ -122,7 +122,7 @@ static int make(const Changes *changes) {
         value[-1] = '\0';
         bool is_set = changes->at[i].pieces[0].at;
         status |= is_set ? next.setenv(name, value, true) : next.unsetenv(name);
-        if (is_set && same(text_of(name), UNSAID)) expect_line(OWN_LINE);
+        if (*value && same(text_of(name), UNSAID)) expect_line(OWN_LINE);
     }
     return status;
 }
@@ -135,8 +135,8 @@ static APART bool write_judged(Text text, Text name, Text value, int *status) {
     char space[space_for(text)];
     Orders orders;
     Changes changes = {.count = 0};
-    Variable *variable =
-        read_orders(&orders, text, environ, space) == IN_FORCE ? watched(&orders, name) : NULL;
+    if (read_orders(&orders, text, environ, space) != IN_FORCE) return false;
+    Variable *variable = watched(&orders, name);
     if (!variable || refused_removals == MOST_REFUSED_REMOVALS) return false;
     refused_removals += !value.at;
     judge_write(&orders, environ, variable, value, &changes);

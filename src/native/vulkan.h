@@ -46,6 +46,8 @@ typedef struct {
     const char *const *extensions;
 } InstanceCreateInfo;
 
+typedef Result (*CreateInstance)(const InstanceCreateInfo *, const void *allocator, Handle *);
+
 typedef struct LayerLink {
     struct LayerLink *next;
     FindFunction find_below;

@@ -161,8 +161,20 @@ static FindFunction take_link(const InstanceCreateInfo *info) {
 }
 
 static void forget(Instance *instance) {
-    if (instance) free(instance->cards);
+    free(instance->cards);
     free(instance);
+}
+
+/* A program for Vulkan 1.0 cannot ask for addresses, so the layer asks for 1.1 in its place. */
+static Result create_below(const Instance *instance, InstanceCreateInfo info, const void *allocator,
+                           Handle *handle) {
+    ApplicationInfo application = {.api_version = 0};
+    if (info.application) application = *info.application;
+    if (instance->cards && application.api_version < VERSION_1_1) {
+        application.api_version = VERSION_1_1;
+        info.application = &application;
+    }
+    return ((CreateInstance)instance->find(NULL, "vkCreateInstance"))(&info, allocator, handle);
 }
 
 static Result create_instance(const InstanceCreateInfo *info, const void *allocator,
@@ -170,19 +182,14 @@ static Result create_instance(const InstanceCreateInfo *info, const void *alloca
     FindFunction find = take_link(info);
     if (!find) return INITIALIZATION_FAILED;
     Instance *instance = calloc(1, sizeof *instance);
-    Result result = instance && take_up_orders(instance) ? SUCCESS : OUT_OF_HOST_MEMORY;
-
-    /* A program for Vulkan 1.0 cannot ask for addresses, so the layer asks for 1.1 in its place. */
-    ApplicationInfo application =
-        info->application ? *info->application : (ApplicationInfo){.version = 0};
-    if (result == SUCCESS && instance->cards && application.api_version < VERSION_1_1)
-        application.api_version = VERSION_1_1;
-    InstanceCreateInfo raised = *info;
-    raised.application = &application;
-    if (result == SUCCESS)
-        result = ((__typeof__(&create_instance))find(NULL, "vkCreateInstance"))(&raised, allocator,
-                                                                                handle);
-    if (result != SUCCESS) return forget(instance), result;
+    if (!instance) return OUT_OF_HOST_MEMORY;
+    instance->find = find;
+    Result result = OUT_OF_HOST_MEMORY;
+    if (take_up_orders(instance)) result = create_below(instance, *info, allocator, handle);
+    if (result != SUCCESS) {
+        forget(instance);
+        return result;
+    }
 
     /* Asked later, loader 1.3.239 would answer with the top of the chain, which is this layer. */
 #define FIND(field, name) instance->field = (__typeof__(instance->field))find(*handle, name)
@@ -190,7 +197,6 @@ static Result create_instance(const InstanceCreateInfo *info, const void *alloca
     FIND(list_devices, "vkEnumeratePhysicalDevices");
     FIND(list_groups, "vkEnumeratePhysicalDeviceGroups");
     FIND(describe, "vkGetPhysicalDeviceProperties2");
-    instance->find = find;
     instance->table = (*handle)->table;
     pthread_mutex_lock(&lock);
     instance->next = instances, instances = instance;
@@ -218,8 +224,8 @@ static Function find_function(Handle handle, const char *string) {
     if (!below || !instance->cards) return below;
     if (same(name, TEXT("vkEnumeratePhysicalDevices"))) return (Function)list_devices;
     /* An extension has it under this name too, with KHR at its end. */
-    return starts_with(name, TEXT("vkEnumeratePhysicalDeviceGroups")) ? (Function)list_groups
-                                                                      : below;
+    if (starts_with(name, TEXT("vkEnumeratePhysicalDeviceGroups"))) return (Function)list_groups;
+    return below;
 }
 
 EXPORT Result vkNegotiateLoaderLayerInterfaceVersion(Negotiation *negotiation) {

@@ -30,7 +30,7 @@ def test_the_table_of_cases(case):
         ruling = Ruling(job, values, written)
         values = ruling.values
     assert (values, bool(ruling.overruled)) == (expected, case["says"])
-    assert orders.as_last_left(job, {"_DEVSEL_MOVED": orders.note_on(job, values) or ""}) == values
+    assert orders.as_last_left(job, {"_DEVSEL_MOVED": orders.note_on(job, values)}) == values
 
 
 def meant(numbers, own):

@@ -67,7 +67,8 @@ def guarding(plan: Plan) -> Changes:
     head = orders.record(plan.guard, notes.HOST, plan.job)
     text = "|".join([head, *reach.records_for(plan.devices), plan.orders or "|".join(pinned)])
     text = notes.NO_ORDERS if plan.guard == "off" else text
-    return {notes.GUARD: text, notes.MOVED: None, notes.UNSAID: None, notes.UNHELD: None}
+    # With these two there already, the library need not add a variable while threads read them.
+    return {notes.GUARD: text, notes.MOVED: "", notes.UNSAID: "", notes.UNHELD: None}
 
 
 def with_the_paths(variables: Changes, env: Environment) -> Changes:

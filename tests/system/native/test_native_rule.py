@@ -45,6 +45,10 @@ def start(env, *words):
     return dict(entry.split("=", 1) for entry in entries), child.stderr.decode()
 
 
+def says(env):
+    return bool(env.get(notes.UNSAID))
+
+
 def on_arrival(env, written):
     return start(env | written | {notes.UNSAID: None})[0]
 
@@ -66,7 +70,7 @@ def test_the_table_of_cases(write):
         for written in case["writes"]:
             env = write(env, written)
         values = {name: env.get(name) for name in job.selected}
-        assert (values, notes.UNSAID in env) == (job.selected | case["values"], case["says"]), case
+        assert (values, says(env)) == (job.selected | case["values"], case["says"]), case
 
 
 ENTRIES = [
@@ -98,8 +102,8 @@ def test_after_any_writes_the_library_and_python_agree(name, data):
         ruling = Ruling(job, values, {n: v for n, v in written.items() if v != values[n]})
         values, env = ruling.values, by_a_write(env, written)
         assert {name: env.get(name) for name in values} == values
-        assert env.get(notes.MOVED) == orders.note_on(job, values)
-        assert (notes.UNSAID in env) == bool(ruling.overruled)
+        assert env.get(notes.MOVED, "") == orders.note_on(job, values)
+        assert says(env) == bool(ruling.overruled)
         if ruling.overruled and len(ruling.shown) < 20:
             assert f"now means {', '.join(ruling.shown) or 'cpu'}. " in env[notes.UNSAID]
 
