@@ -20,11 +20,9 @@ static void add_write(Room *room, const Variable *variable) {
     }
 }
 
-/* What the writes now mean, for whoever goes on to use a device. Empty if they mean what they say.
- */
+/* What the writes now mean, for whoever goes on to use a device. Empty if they stand. */
 static Text line_on(Orders *orders, Room *shown) {
-    /* Under `warn`, a mask that would have to follow a write does not, so that write is at fault.
-     */
+    /* Under `warn` no other mask follows a write, so a write that needs one to is at fault. */
     bool is_each_at_fault = false;
     FOR_EACH_VARIABLE (each, orders)
         is_each_at_fault |= !orders->keeps && !each->is_written && !same(each->value, each->before);
