@@ -22,7 +22,8 @@ static void add_write(Room *room, const Variable *variable) {
 
 /* What the writes now mean, for whoever goes on to use a device. Empty if they stand. */
 static Text line_on(Orders *orders, Room *shown) {
-    /* Under `warn` no other mask follows a write, so a write that needs one to is at fault. */
+    /* Under `warn` the other masks stay as they are. So a write is at fault if the rule would
+     * have changed one of those to match it. */
     bool is_each_at_fault = false;
     FOR_EACH_VARIABLE (each, orders)
         is_each_at_fault |= !orders->keeps && !each->is_written && !same(each->value, each->before);
