@@ -8,6 +8,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
+import keeping
 import packing
 import placement
 import speed
@@ -20,6 +21,8 @@ PARTS = {
     "memory": speed.memory,
     "scale": workload.scale,
     "stress": workload.stress,
+    "jobs": keeping.stress,
+    "keeper": keeping.costs,
     "sweep": packing.sweep,
     "reservations": packing.stress,
     "holders": packing.holders,

@@ -1,14 +1,24 @@
 """Jobs that hold devices, or wait for them."""
 
+import getpass
 import glob
 import re
+import signal
 import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 
 from rig.host import WINDOWS, next_value
 from support import eventually
 
 WAIT = {"DEVSEL_WAIT": "inf"}
 TRUE = ("cmd", "/c", "exit") if WINDOWS else ("true",)
+ALICE, BOB = 1, 2  # Every Linux has these two users, as daemon and bin in Debian.
+USER = getpass.getuser()
+# As where the preloaded library does not run, so that a child takes no part in its parent's locks.
+WITHOUT_LOCKS = {"_DEVSEL_LOCKS": None}
 CONTAINER = "unshare", "--map-root-user", "--pid", "--fork"
 
 
@@ -44,6 +54,28 @@ def is_free(host, selector, **options):
 def waiters(host):
     """`Path.glob` would raise if the directory went as it looked."""
     return [host.locks / name for name in sorted(glob.glob("wait-*", root_dir=host.locks))]
+
+
+def keepers(host):
+    """The living keepers of this host's jobs and holds."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_keeper = (
+                "_keeper job " in (line := " ".join(process.cmdline())) or "_keeper hold " in line
+            )
+            if (
+                is_keeper
+                and process.environ().get("DEVSEL_LOCK_DIR") == host.env["DEVSEL_LOCK_DIR"]
+            ):
+                found.append(process)
+    return found
+
+
+def has_started(keeper):
+    """In its first milliseconds, a keeper has yet to see to it that it is woken."""
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{keeper.pid}/status").read_text())[1]
+    return bool(int(caught, 16) >> (signal.SIGCONT - 1) & 1)
 
 
 def orphaning(host, prefix, child):

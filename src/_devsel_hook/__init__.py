@@ -27,6 +27,8 @@ def start(has_devsel: bool = True) -> None:
     try:
         from _devsel_hook import program
 
+        if program.is_resource_tracker():
+            _leave_the_job()
         if has_devsel and program.is_deviceless_tool():
             os.environ.pop("DEVSEL", None)
         elif not (has_devsel and program.only_passes_devsel_on()):
@@ -76,6 +78,19 @@ def _run_devsel() -> None:
         gc.freeze()
         gc.unfreeze()  # If `__main__` stayed frozen, its files would not be flushed at exit.
         gc.enable()
+
+
+def _leave_the_job() -> None:
+    """Keep no card, or a program could not give one back with a second use()."""
+    from _devsel_hook import notes
+
+    if sys.platform == "linux" and notes.LOCKS in os.environ:
+        import resource
+
+        resource.setrlimit(notes.TAG, (resource.getrlimit(notes.TAG)[1],) * 2)
+        joined = int(os.environ[notes.LOCKS].split()[0])
+        if os.path.isdir(f"/proc/self/fd/{joined}"):
+            os.close(joined)
 
 
 def _bind(cpus: "set[int]") -> None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 RECORD = "_DEVSEL_RECORD"  # The plan in force.
 LEASES = "_DEVSEL_LEASES"  # The claims of this process and its ancestors.
+LOCKS = "_DEVSEL_LOCKS"  # The job's locks, for the preloaded library to take again.
 CALLS = "_DEVSEL_CALLS"  # Where this process and its ancestors called use().
 RESPAWN = "_DEVSEL_RESPAWN"  # What a process hands to itself across a respawn.
 GUARD = "_DEVSEL_GUARD"  # The guard's orders, in the format of `orders`.
@@ -29,8 +30,9 @@ CAP = "_DEVSEL_CAP"  # The limits that hold a job to its reservation.
 CPUS = "_DEVSEL_CPUS"  # The CPUs for a child that its parent could not bind.
 # A child gets these even if its environment is built from nothing. So it takes `NO_ORDERS` to end
 # the guard, and removing the note does not.
-LASTING = (GUARD, RECORD, LEASES, CAP)
+LASTING = (GUARD, RECORD, LEASES, LOCKS, CAP)
 NO_ORDERS = ""
+TAG = 10  # RLIMIT_LOCKS, which tells of which job a process is. See devsel/_os/tags.py.
 # Under --cleanenv, Apptainer and Singularity pass on only the variables that have these prefixes.
 CONTAINER_PREFIXES = ("APPTAINERENV_", "SINGULARITYENV_")
 

@@ -38,6 +38,13 @@ def only_passes_devsel_on() -> bool:
     return (_is_tool_among(_MANAGERS) and "run" not in sys.argv) or _is_asked_about_itself()
 
 
+def is_resource_tracker() -> bool:
+    """multiprocessing's or loky's, which lives for as long as the program that has started it."""
+    return (
+        _script() == "-c" and ".resource_tracker import main" in getattr(sys, "orig_argv", [""])[-1]
+    )
+
+
 def is_devsels_command() -> bool:
     """Whether it is `devsel` or `python -m devsel`."""
     if os.path.basename(_script()) not in ("devsel", "devsel.exe"):

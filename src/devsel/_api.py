@@ -24,7 +24,7 @@ def use(
     *,
     default: object = "auto",
     hide: bool = True,
-    wait: float | None = None,
+    wait: float | str | None = None,
     layer: Layer | None = None,
     guard: Guard | None = None,
     bind_cpus: bool | None = None,
@@ -36,7 +36,7 @@ def use(
     started on other devices, the process is executed again, once, or `TooLateError` is raised.
 
     hide: False chooses, but leaves the other devices visible.
-    wait: the seconds to wait for a pick, or True for ever.
+    wait: how long to wait for a pick: seconds, a time such as "30m", or True for ever.
     layer: "driver" also writes the variable of AMD's or Intel's driver, beneath the runtime's.
     guard: "warn" or "off" lets the program's own write to a mask leave the selection.
     bind_cpus: run on the CPUs near the device.
@@ -79,12 +79,16 @@ def resolve(selector: object, *, layer: Layer | None = None) -> Selection:
     return Selection(grant_for_others(request).plan)
 
 
-def claim(selector: object, *, wait: float | None = None, layer: Layer | None = None) -> Claiming:
+def claim(
+    selector: object, *, wait: float | str | None = None, layer: Layer | None = None
+) -> Claiming:
     """Claim devices for a `with` block, which gets their Selection. This process is untouched."""
 
     def request() -> Request:
         settings = Settings(environment(), wait=wait, layer=layer)
-        return Request(Wanted.read(selector), settings, locking="if possible")
+        return Request(
+            Wanted.read(selector), settings, locking="if possible", beneficiary="a block"
+        )
 
     return Claiming(request)
 

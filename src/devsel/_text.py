@@ -29,6 +29,11 @@ def size(octets: int) -> str:
     return f"{octets / 2**30:.1f} GiB" if octets >= 2**30 else f"{octets / 2**20:.0f} MiB"
 
 
+def clock(seconds: float) -> str:
+    whole = max(round(seconds), 0)
+    return f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}"
+
+
 def is_number(text: str) -> bool:
     """Whether this is ASCII digits, and few enough for `int`, which refuses very long ones."""
     return text.isascii() and text.isdigit() and len(text) < 20

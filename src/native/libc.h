@@ -8,6 +8,8 @@
 
 /* Linux's values, on x86-64 and on aarch64. */
 enum { R_OK = 4, O_RDONLY = 0, O_NONBLOCK = 04000, O_CLOEXEC = 02000000, HOST_NAME_MAX = 64 };
+enum { F_DUPFD = 0, F_GETFD = 1, F_OFD_GETLK = 36, F_OFD_SETLK = 37 };
+enum { F_RDLCK, F_WRLCK, F_UNLCK };
 enum { X86_64 = 62, AARCH64 = 183 };
 #ifdef __aarch64__
 #define ELF_MACHINE AARCH64
@@ -30,6 +32,12 @@ typedef struct {
     long opaque[8];
 } Mutex;
 
+struct flock {
+    short type, whence;
+    long start, length;
+    int pid;
+};
+
 extern char **environ;
 extern char *program_invocation_short_name;
 
@@ -41,6 +49,7 @@ void *calloc(size_t count, size_t size);
 int close(int descriptor);
 void *dlsym(void *library, const char *name);
 __attribute__((weak)) void *dlvsym(void *library, const char *name, const char *version);
+int fcntl(int descriptor, int command, ...);
 void free(void *memory);
 int gethostname(char *name, size_t size);
 int open(const char *path, int flags, ...);

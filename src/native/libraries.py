@@ -17,7 +17,15 @@ from pathlib import Path
 SOURCES = Path(__file__).parent
 PLACE = "_devsel_hook/native"
 LIBRARIES = {
-    "libdevsel_guard.so": ("orders.c", "rule.c", "guard.c", "notes.c", "children.c", "process.c"),
+    "libdevsel_guard.so": (
+        "orders.c",
+        "rule.c",
+        "guard.c",
+        "notes.c",
+        "children.c",
+        "locks.c",
+        "process.c",
+    ),
     "libdevsel_vulkan.so": ("orders.c", "vulkan_layer.c"),
 }
 # A plain `cc -shared` would tie them to this machine's glibc. libc.h says more.

@@ -6,7 +6,7 @@ enum { LONGEST_VARIABLE = 1 << 17 }; /* Linux passes on no longer one. */
 
 /* LASTING of _devsel_hook/notes.py. Copies of the values outlast clearenv and setproctitle. */
 static const char *const LASTING[] = {"_DEVSEL_GUARD", "_DEVSEL_RECORD", "_DEVSEL_LEASES",
-                                      "_DEVSEL_CAP"};
+                                      "_DEVSEL_LOCKS", "_DEVSEL_CAP"};
 static const char *remembered[COUNT(LASTING)];
 
 static Line line;

@@ -5,6 +5,7 @@
 #include "children.h"
 #include "guard.h"
 #include "libc.h"
+#include "locks.h"
 #include "notes.h"
 
 EXPORT char *getenv(const char *name);
@@ -64,6 +65,7 @@ static APART void hold_arrival(void) {
     Changes changes;
     if (take_up(&orders, text, environ, space, &changes)) {
         remember_arrival(environ);
+        join_the_job(value_in(environ, TEXT("_DEVSEL_LOCKS")));
         Text program = text_of(program_invocation_short_name);
         bool is_unaware = find_part(UNAWARE_PROGRAMS, ' ', program).at;
         keep_lists(&orders, LOADER, !is_unaware, environ, &changes);

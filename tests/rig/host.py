@@ -1,6 +1,8 @@
 """Running real processes on a made-up machine."""
 
 import contextlib
+import copy
+import glob
 import json
 import os
 import shutil
@@ -16,6 +18,7 @@ from rig import supplies, sysfs
 
 WITNESS = Path(__file__).with_name("witness")
 OUTSIDE = Path(__file__).with_name("outside")
+USERS = Path(__file__).with_name("users.py")
 BIN = Path(sys.executable).parent
 WINDOWS = sys.platform == "win32"
 PATIENCE = 180  # seconds, after which a process counts as hung
@@ -134,6 +137,15 @@ class Host:
             self.env["STANDIN_MEMORY"] = memory
             yield self
 
+    def as_user(self, uid, *options):
+        """This machine, as another real user has it. The only option is "hidepid"."""
+        supplies.require_users()
+        self.locks.mkdir(exist_ok=True)
+        self.locks.chmod(0o1777)
+        user = copy.copy(self)
+        user._prefix = [*self._prefix, sys.executable, "-IS", USERS, uid, *options, "--"]
+        return user
+
     def start(self, *command, env=None, **options):
         """A process in a group of its own, which `close` ends."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -192,6 +204,11 @@ class Host:
                     pipe.close()
             process.wait()
         self._started.clear()
+        for hold in glob.glob(
+            "hold-1-*-*-*", root_dir=self.locks
+        ):  # Its keeper would stay for hours.
+            with contextlib.suppress(OSError):
+                (self.locks / hold).rename(self.locks / f"withdrawn-{hold}")
 
     def _prepend(self, variable, folder):
         self.env[variable] = os.pathsep.join(filter(None, (str(folder), self.env.get(variable))))

@@ -166,6 +166,13 @@ def require_namespaces():
         ) from None
 
 
+@functools.cache
+def require_users():
+    if os.getuid():
+        raise Unavailable("needs root, to run jobs as other users")
+    _run("unshare", "--mount", "true")
+
+
 def require_host_pids():
     if os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC:
         raise Unavailable("needs the host's own PID namespace, as outside a container")

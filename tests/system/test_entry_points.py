@@ -6,6 +6,7 @@ the `entry` fixture.
 
 import json
 import os
+import signal
 import sys
 import textwrap
 import venv
@@ -14,10 +15,11 @@ from dataclasses import dataclass
 
 import pytest
 
+from jobs import is_free
 from masks import CVD, ROCR
 from rig import supplies
 from rig.machines import CUDA, IDLE, Machine
-from support import cards, on_cards
+from support import cards, eventually, on_cards
 
 # Each launcher runs job.py under a selector: once, or once on each device if it deals them out.
 
@@ -253,6 +255,26 @@ def test_the_cap_reaches_a_child_without_devsel(host_with_torch, entry, bare_pyt
 def test_the_cap_reaches_a_job_without_devsel(host_with_torch, entry, bare_python):
     answers = entry.answers(host_with_torch, "cuda:1,reserve=6G", READ_THE_CAP, python=bare_python)
     assert answers == [SIX_OF_24_GIB]
+
+
+def test_the_job_is_told_its_budget(on, entry):
+    code = "answer = [os.environ['DEVSEL_BUDGET_' + name] for name in ('MIB', 'FRACTION')]"
+    assert entry.answers(on("nvidia-two"), "cuda:1,reserve=6G", code) == [["5376", "0.218750"]]
+
+
+@pytest.mark.parametrize("selector", ["cuda:1,free", "cuda:1"])
+def test_the_card_is_kept_until_the_jobs_last_process_has_ended(on, entry, selector):
+    host = on("nvidia-two")
+    code = """
+        server = ["sh", "-c", "echo; exec sleep 300 >&-"]
+        orphan = subprocess.Popen(server, stdout=-1, stderr=-3, start_new_session=True)
+        answer, _ = orphan.pid, orphan.stdout.readline()
+    """
+    (orphan,) = entry.answers(host, selector, code)
+    was_free = is_free(host, "cuda:1,free")
+    os.kill(orphan, signal.SIGKILL)
+    assert not was_free
+    eventually(lambda: is_free(host, "cuda:1,free"))
 
 
 def test_the_job_runs_on_the_cpus_near_its_card(on, entry):

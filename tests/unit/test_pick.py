@@ -40,7 +40,7 @@ def picked(items, facts):
         ),
         (using(10), None, False, "10.0 GiB of its memory is in use"),
         (using(0, utilization=10), None, False, "10% busy"),
-        (using(0, processes=[Process(8)]), None, False, "in use by pid 8"),
+        (using(0, processes=[Process(8)]), None, False, "in use"),
         (using(0, prohibited=True), None, False, "its driver admits no job"),
         (using(50), "claimed", False, "claimed"),
         (using(0), "queued", False, "kept for a job that has waited longer"),

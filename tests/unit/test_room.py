@@ -26,7 +26,7 @@ def family(monkeypatch):
 
 
 def entry(size, pid=HOLDER, *, is_credited=True):
-    return Entry(2 * pid + is_credited, size)
+    return Entry(2 * pid, size, (pid,) if is_credited else ())
 
 
 def load(memory):
@@ -34,7 +34,7 @@ def load(memory):
     return Load(free_memory=(TOTAL - sum(memory.values())) * MIB, processes=running)
 
 
-def room(measured, entries, *, beneficiary="its job", parent=None):
+def room(measured, entries, *, beneficiary="a command", parent=None):
     admission = Admission(100 * MIB, TOTAL * MIB, measured, parent=parent, beneficiary=beneficiary)
     return admission.room(entries) // MIB
 
@@ -50,7 +50,9 @@ def room(measured, entries, *, beneficiary="its job", parent=None):
         ({STRANGER: 200}, [entry(300)], 500),
         ({HOLDER: 200}, [entry(300, is_credited=False)], 500),
         ({WORKER: 200}, [entry(300), entry(100, WORKER)], 500),
-        ({HOLDER: 100, WORKER: 200}, [Entry(2 * HOLDER, 300, WORKER)], 600),
+        ({HOLDER: 100, WORKER: 200}, [Entry(2 * HOLDER, 300, (WORKER,))], 600),
+        ({STRANGER: 100, WORKER: 200}, [Entry(2 * HOLDER, 300, (STRANGER, WORKER))], 700),
+        ({WORKER: 200}, [Entry(0, 200, (WORKER,)), Entry(2, 200, (WORKER, STRANGER))], 600),
     ],
 )
 def test_room_is_what_is_free_less_what_is_reserved_and_not_allocated(memory, entries, expected):
@@ -60,6 +62,14 @@ def test_room_is_what_is_free_less_what_is_reserved_and_not_allocated(memory, en
 def test_a_parents_reservation_stands_for_the_device():
     measured = load({HOLDER: 50, WORKER: 80, STRANGER: 400})
     assert room(measured, [entry(100, WORKER)], parent=entry(300)) == 150
+
+
+@pytest.mark.parametrize("holder", [entry(600), entry(600, is_credited=False)])
+def test_memory_that_is_not_seen_to_be_a_holders_may_still_come_free_with_it(holder):
+    """As when the job runs in a container. Otherwise a large waiter would give the card up."""
+    measured = load({STRANGER: 600})
+    admission = Admission(900 * MIB, TOTAL * MIB, measured, parent=None, beneficiary="a command")
+    assert admission.room_after([holder]) == TOTAL * MIB
 
 
 def test_without_a_load_reservations_count_against_the_total():
@@ -97,20 +107,22 @@ def test_a_lease_is_refused_or_reads_back_the_same(text):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has range locks")
 def test_the_stored_form_of_a_book(tmp_path):
     """Releases meet, so these numbers never change."""
-    from devsel._claims.book import Book
+    from devsel._claims.book import Book, stamp_of
     from devsel._claims.directory import Directory
 
     directory = Directory({"DEVSEL_LOCK_DIR": str(tmp_path)}, create=True)
     book, holders = Book("reservation", "cuda-GPU-a0"), [directory.new_holder() for _ in range(50)]
     for size, holder in enumerate(holders, start=1):
-        book.add(holder, book.entries(holder), size * MIB, is_credited=True)
+        book.add(holder, book.entries(holder), size * MIB)
     holders.pop().close()
     entries = book.entries(directory.reader)
     assert sorted(each.length for each in entries) == list(range(1, 50))
     number = int.from_bytes(b"reservation:cuda-GPU-a0", "big") % (2**25 - 39)
     starts = {each.start - each.slot * SLOT_BYTES for each in entries}
-    assert (starts, SLOT_BYTES) == ({2**62 + number * 2**37 + 2 * os.getpid() + 1}, 2**25)
-    assert book.stamps(directory.reader).keys() == {each.slot for each in entries}
+    assert (starts, SLOT_BYTES) == ({2**62 + number * 2**37 + 2 * os.getpid()}, 2**25)
+    assert {stamp_of(directory.reader, each).uid for each in entries} == {os.geteuid()}
+    users = entries[0].start - 2 * os.getpid() + 3 * 2**35
+    assert directory.reader.first_lock_in(users, 2**25) == (users + os.geteuid(), 1)
     for descriptor in (*holders, directory.reader):
         descriptor.close()
 

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 Descriptor = system.Descriptor
 HAS_MARKS = system.HAS_MARKS
+byte_of = system.byte_of
 
 # A link, a closed file, a socket or a device. A job may hold a file that fails in any other way.
 _FAULTS_OF_A_FILE = (errno.ELOOP, errno.EACCES, errno.ENXIO, errno.ENODEV)
@@ -35,7 +36,7 @@ class Directory:
     """The lock directory, with errors that name a fix. `folder` has the plain operations."""
 
     def __init__(self, env: Environment, *, create: bool) -> None:
-        self.path: str = env.get("DEVSEL_LOCK_DIR") or system.DEFAULT_PATH
+        self.path: str = path_in(env)
         if not os.path.isabs(self.path):
             raise with_fix(
                 UnusableError,
@@ -114,6 +115,10 @@ class Directory:
             return _patiently(lambda: system.Folder(self.path))
         except OSError as error:
             raise self.unusable(error.strerror) from None
+
+
+def path_in(env: Environment) -> str:
+    return env.get("DEVSEL_LOCK_DIR") or system.DEFAULT_PATH
 
 
 def try_lock(file: Descriptor, *, shared: bool = False) -> bool:

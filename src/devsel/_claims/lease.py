@@ -53,18 +53,19 @@ class Lease(NamedTuple):
 
     The claim's holder marks `token`, a random name, so a descendant can tell if it still stands.
     A reservation's lease has its `entry`. A depth of 0 sets none of the device's marks, and is for
-    a reservation inside another, or for a job that only shares the device.
+    a reservation inside another, or for a share. A share has the `place` of its entry.
     """
 
     key: str
     depth: int
     token: str
     entry: Entry | None = None
+    place: int | None = None
 
     def __str__(self) -> str:
-        # Under the plain key, a child of release 0.1.0 would take a reservation for a claim.
-        entry = f"~{self.entry.start}~{self.entry.length}" if self.entry else ""
-        return f"{self.key}{entry}={self.depth}/{self.token}"
+        # Under the plain key, a child of an earlier release would take any lease for a claim's.
+        figures = self.entry[:2] if self.entry else [] if self.place is None else [self.place]
+        return f"{'~'.join([self.key, *map(str, figures)])}={self.depth}/{self.token}"
 
     @classmethod
     def new(cls, key: str, depth: int, entry: Entry | None = None) -> "Lease":
@@ -76,10 +77,14 @@ class Lease(NamedTuple):
         (key, *figures), (depth, _, token) = head.split("~"), rest.partition("/")
         if not (key and token and all(map(is_number, [depth, *figures])) and len(depth) <= 3):
             return None
-        if not figures:
-            return cls(key, int(depth), token)
-        is_range = len(figures) == 2 and int(figures[1]) and sum(map(int, figures)) < 2**63 - 2**37
-        return cls(key, int(depth), token, Entry(*map(int, figures))) if is_range else None
+        match [*map(int, figures)]:
+            case []:
+                return cls(key, int(depth), token)
+            case [place] if not int(depth):
+                return cls(key, 0, token, place=place)
+            case [start, length] if length and start + length < 2**63 - 2**37:
+                return cls(key, int(depth), token, Entry(start, length))
+        return None
 
     @property
     def tenure(self) -> Tenure:

@@ -4,19 +4,21 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import cached_property
 from itertools import tee
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from _devsel_hook.interrupts import Waiting
-from devsel._claims import taking
-from devsel._claims.book import TENURES, Book, Entry, Tenure
+from devsel._claims import notices, taking
+from devsel._claims.book import Tenure
 from devsel._claims.claim import Claim
 from devsel._claims.directory import Directory, UnusableError, try_lock
+from devsel._claims.holds import Hold, holds_in
 from devsel._claims.lease import Names
-from devsel._claims.queue import Queue, Waiter
+from devsel._claims.queue import Queue, Terms
+from devsel._claims.standing import Standing
 from devsel._claims.view import View
-from devsel._device import Device, Obstacle
+from devsel._device import Device
+from devsel._errors import DevselError
 from devsel._os.environ import Environment
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _GATE_PATIENCE = 0.5  # seconds
+_LETTING_GO, _KEEPER_PATIENCE = 0.5, 10  # seconds that a keeper may take, and the most that it can
 # Jobs that race may all withdraw, so a device counts as claimed only after this many refusals.
 _MOST_REFUSALS = 4
 _POLL, _SLOWEST_POLL = 0.005, 1  # seconds
@@ -49,79 +52,12 @@ class Want:
         return (view.names_to_reserve if self.tenure == "reservation" else view.names)(self.device)
 
 
-class Standing:
-    """How things stand on one device. Each fact is read from the kernel when it is asked for."""
+class Demand(NamedTuple):
+    """The locks that a waiter wants. `Terms` says what the other two mean."""
 
-    def __init__(
-        self, view: View, device: Device, ahead: Iterator[Waiter], *, has_refused: bool
-    ) -> None:
-        self.fault = view.faults.get(device)  # Why its lock files are unusable, if they are.
-        self._view = view
-        self._device = device
-        self._ahead = ahead
-        self._has_refused = has_refused
-
-    @cached_property
-    def is_held_now(self) -> bool:
-        """Whether the reusable claim has the device to itself, or has a reservation on it."""
-        own = self._view.reusable
-        return own.covers(self._device) or bool(own.reservations_on(self._device))
-
-    @cached_property
-    def is_claimed(self) -> bool:
-        """Whether any job has a claim or a reservation on the device, its card or a part of it."""
-        return any(map(self._view.is_marked, self._view.names(self._device).rivals))
-
-    @cached_property
-    def reservations(self) -> list[Entry]:
-        """Those that a new one would stand beside."""
-        return self._view.reservations(self._device)
-
-    @cached_property
-    def parent(self) -> Entry | None:
-        """The ancestor's reservation that this job runs in."""
-        lease = self._view.parents_reservation(self._device)
-        return self._view.with_worker(lease.entry) if lease and lease.entry else None
-
-    @cached_property
-    def jobs(self) -> int:
-        """How many jobs have an entry for the device. Those of release 0.1.0 have none."""
-        books = (Book(tenure, self._view.names(self._device).name) for tenure in TENURES)
-        return sum(len(book.entries(self._view.directory.reader)) for book in books)
-
-    def obstacle(self, room: float | None = None) -> Obstacle | None:
-        """What is in the way of a claim, or of a reservation that has this much `room` at stake."""
-        unusable: Obstacle | None = "unusable" if self.fault else None
-        if self._has_refused:
-            return unusable or "claimed"
-        view, device = self._view, self._device
-        names = view.names(device) if room is None else view.names_to_reserve(device)
-        if obstacle := self._holders(names, to_reserve=room is not None):
-            return obstacle
-        # A job that holds the device already must not queue behind those that wait for it.
-        return "queued" if not self.is_held_now and self._is_awaited(names, room) else unusable
-
-    def _holders(self, names: Names, *, to_reserve: bool) -> Obstacle | None:
-        if (own := self._view.reusable).covers(self._device):
-            return "claimed" if to_reserve and not own.can_give_up(self._device) else None
-        is_reserved = not Book("reservation", names.name).is_empty(self._view.directory.reader)
-        if is_reserved and not to_reserve:
-            return "reserved"
-        rivals = names.rivals_of_reserver(has_company=is_reserved)
-        return "claimed" if any(map(self._view.is_marked, rivals)) else None
-
-    def _is_awaited(self, names: Names, room: float | None) -> bool:
-        """A waiter that lets others pass is not in the way if the room is too small for it."""
-        self._ahead, ahead = tee(self._ahead)
-        rivals = (waiter for waiter in ahead if waiter.marks & names.rivals)
-        return any(room is None or room >= (waiter.needs or 0) for waiter in rivals)
-
-
-def obstacles_in(
-    standings: Mapping[Device, Standing], rooms: Mapping[Device, float]
-) -> dict[Device, Obstacle]:
-    """The devices that have an obstacle. `rooms` is for those on which to reserve."""
-    return {d: found for d, each in standings.items() if (found := each.obstacle(rooms.get(d)))}
+    wants: Sequence[Want]
+    passable: Mapping[Device, int]
+    needs: int | None
 
 
 class Ledger:
@@ -171,20 +107,54 @@ class Ledger:
         """Take over a part in the ancestors' locks on `devices`, if those still stand."""
         return taking.join(self.view, devices)
 
-    def stand_in_queue(self, wants: Sequence[Want], selector: str, needs: int | None) -> None:
-        """The place is kept until the ledger is closed. `Waiter` says what the last two mean."""
-        marks = {mark for want in wants for mark in want.names(self.view).marks}
-        self.queue.wait_for(marks, selector, needs)
+    def outwait_keepers(self, devices: Sequence[Device]) -> None:
+        """A keeper lets go a moment after its job, and the next command may come even sooner."""
+        deadline = time.monotonic() + _LETTING_GO
+        while time.monotonic() < deadline:
+            if not any(each.may_have_an_idle_keeper() for each in self.look(devices).values()):
+                return
+            with Waiting():
+                time.sleep(_POLL)
 
-    def wait(
-        self, wants: Sequence[Want], seconds: float, selector: str, needs: int | None
-    ) -> Iterator[int]:
+    def share(self, device: Device) -> Claim:
+        """Be seen on a device. That needs no turn at the gate, and no job can refuse it."""
+        while not (lock := taking.share(self.view, device)):
+            pass
+        return Claim([lock])
+
+    def holds(self) -> list[Hold]:
+        return holds_in(self.view.directory)
+
+    def end_holds(self, holds: Sequence[Hold]) -> None:
+        """Return once their keepers have let go."""
+        directory, deadline = self.view.directory, time.monotonic() + _KEEPER_PATIENCE
+        for hold in holds:
+            notices.withdraw(directory, hold.notice)
+        while any(notices.is_still_kept(directory, hold.notice) for hold in holds):
+            if time.monotonic() > deadline:
+                raise DevselError(
+                    "a hold's keeper does not answer. Kill the pid that `devsel queue` shows."
+                )
+            with Waiting():
+                time.sleep(_POLL)
+
+    def stand_in_queue(self, demand: Demand, selector: str) -> None:
+        """The place is kept until the ledger is closed."""
+        needs: dict[str, int] = {}  # A card's tiles have one mark in common.
+        for want in demand.wants:
+            for mark in want.names(self.view).marks:
+                size = demand.passable.get(want.device, 0)
+                needs[mark] = min(size, needs.get(mark, size))
+        passable = {mark: size for mark, size in needs.items() if size}
+        self.queue.wait_for(Terms(frozenset(needs), passable, demand.needs), selector)
+
+    def wait(self, demand: Demand, seconds: float, selector: str) -> Iterator[int]:
         """Stand in the queue for at most `seconds`. After each pause, give the number ahead."""
         position, moved_at = 0, time.monotonic()
         deadline = moved_at + seconds
-        while (seconds_left := deadline - time.monotonic()) > 0:
+        while (seconds_left := deadline - time.monotonic()) > 0 and not self.queue.is_cancelled:
             self.view.refresh()
-            self.stand_in_queue(wants, selector, needs)
+            self.stand_in_queue(demand, selector)
             if position != (now := self.queue.position()):
                 position, moved_at = now, time.monotonic()
             with Waiting():

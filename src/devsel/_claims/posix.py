@@ -34,11 +34,15 @@ _ours: "dict[int, Descriptor]" = {}
 
 
 class Descriptor:
-    """An open file of devsel's. A forked child does not get it."""
+    """An open file of devsel's. A forked child does not get it, unless it is bequeathed.
+
+    ranges: those that have been locked through it, each as a start and a length.
+    """
 
     def __init__(self, number: int) -> None:
         """Take over an open descriptor."""
         self.number: int = number
+        self.ranges: list[tuple[int, int]] = []
         self._file = os.fstat(number)
         _ours[number] = self
 
@@ -51,7 +55,8 @@ class Descriptor:
         """What a child must inherit to share the locks."""
         return [self.number]
 
-    def survive_exec(self) -> None:
+    def bequeath(self) -> None:
+        """Let it outlast an `exec`, and pass to forked children."""
         os.set_inheritable(self.number, True)
 
     def is_open(self) -> bool:
@@ -78,17 +83,25 @@ class Descriptor:
             return False
         return True
 
+    def unlock(self) -> None:
+        """End its locks, also for the other processes that share this descriptor."""
+        with suppress(OSError):
+            if self.is_open():
+                fcntl.flock(self.number, fcntl.LOCK_UN)
+                self.unlock_range(0, 0)
+
     def set_marks(self, names: Iterable[str]) -> None:
         for name in names:
-            self.lock_range(_byte_of(name), 1)
+            self.lock_range(byte_of(name), 1)
 
     def sees_mark(self, name: str) -> bool:
         """Whether any other descriptor has this mark."""
-        return self.first_lock_in(_byte_of(name), 1) is not None
+        return self.first_lock_in(byte_of(name), 1) is not None
 
     def lock_range(self, start: int, length: int) -> None:
         """Take a shared open-file-description lock. It raises `OSError` where there are none."""
         self._set_range(fcntl.F_RDLCK, start, length)
+        self.ranges.append((start, length))
 
     def unlock_range(self, start: int, length: int) -> None:
         self._set_range(fcntl.F_UNLCK, start, length)
@@ -151,9 +164,6 @@ class Folder:
     def stat(self, name: str) -> os.stat_result:
         return os.stat(name, dir_fd=self.reader.number, follow_symlinks=False)
 
-    def touch(self, name: str) -> None:
-        os.utime(name, dir_fd=self.reader.number, follow_symlinks=False)
-
     def replace(self, source: str, target: str) -> None:
         os.rename(source, target, src_dir_fd=self.reader.number, dst_dir_fd=self.reader.number)
 
@@ -185,17 +195,19 @@ def duplicate_far_up(number: int) -> int:
     raise refusal
 
 
-def _byte_of(mark: str) -> int:
+def byte_of(mark: str) -> int:
     return int.from_bytes(mark.encode(), "big") % (2**62 - 57)
 
 
 def _close_all() -> None:
-    """A forked child would otherwise keep its parent's locks after the parent has died.
+    """A forked child is a part of its parent's job, but has no part in its tickets or its pools.
 
-    It closes them and never unlocks them, since that would free the parent's claim too.
+    It closes those and never unlocks them, since that would end the parent's locks too.
     """
     for descriptor in list(_ours.values()):
-        descriptor.close()
+        if descriptor.is_open() and not os.get_inheritable(descriptor.number):
+            descriptor.close()
+    _ours.clear()
 
 
 os.register_at_fork(after_in_child=_close_all)

@@ -1,49 +1,73 @@
-"""The order of waiters. Each holds a ticket: a locked file that lists what it waits for."""
+"""The order of waiters. Each has a ticket: a notice that lists what it waits for."""
 
-import os
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Final
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Final, NamedTuple
 
+from devsel._claims import notices, turns
 from devsel._claims.book import MIB
-from devsel._claims.directory import Descriptor, Directory, UnusableError, try_lock
+from devsel._claims.directory import Directory
 from devsel._claims.lease import escape
+from devsel._claims.notices import TICKET, Notice, Posting
 from devsel._os import processes
+from devsel._os.signals import before_dying
 from devsel._text import is_number
 
-_PREFIX = "wait-1-"  # 1 is the version of the format.
-_HEARTBEAT = 0.5  # Seconds between renewals of a ticket's time stamp.
-_SILENCE = 5  # Seconds without a renewal, after which a ticket does not count.
 _LONGEST_SELECTOR = 1000  # Readers take in only the start of a ticket, and must get every mark.
+_PASSABLE = "passable:"
+
+
+class Terms(NamedTuple):
+    """What a waiter asks of later jobs. They leave it the devices that have these `marks`.
+
+    passable: the marks of the devices that it does not keep, each with the bytes that it needs
+              there. A later reserver may take such a device, if that has less room.
+    needs:    the same for the devices that it keeps, if it lets others pass there too.
+    """
+
+    marks: frozenset[str]
+    passable: Mapping[str, int] = {}
+    needs: int | None = None
+
+    def keeps(self, rivals: set[str]) -> bool:
+        return bool((self.marks & rivals).difference(self.passable))
+
+    def forbid(self, rivals: set[str], room: float | None) -> bool:
+        """Whether a claim must yield, or else a reservation that has this much `room` at stake."""
+        least = (self.passable.get(mark, self.needs or 0) for mark in self.marks & rivals)
+        return any(room is None or room >= needed for needed in least)
 
 
 class Waiter:
-    """What another job's ticket says. What it does not say is None.
+    """What another job's ticket says."""
 
-    pid:     unknown for a job in another container.
-    seconds: how long it has waited.
-    marks:   the marks that it waits to set.
-    needs:   if it lets others pass: the bytes below which a device's room is of no use to it.
-    """
+    def __init__(self, ticket: Notice) -> None:
+        self.ticket: Final = ticket
+        sizes = {key: int(text) * MIB for key, text in ticket.values.items() if is_number(text)}
+        passable = {m: sizes[_PASSABLE + m] for m in ticket.words if _PASSABLE + m in sizes}
+        self.terms: Final = Terms(frozenset(ticket.words), passable, sizes.get("needs"))
 
-    def __init__(self, name: str, lines: list[str]) -> None:
-        fields = name.removeprefix(_PREFIX).lstrip("0").split("-")
-        is_whole = len(fields) == 4 and all(map(is_number, fields[:3]))
-        is_near = is_whole and int(fields[1]) == processes.namespace()
-        self.pid: Final = int(fields[2]) if is_near else None
-        self.seconds: Final = time.time() - int(fields[0]) / 1e9 if is_whole else None
-        self.marks: Final = {line for line in lines if "=" not in line}
-        self._values = dict(line.split("=", 1) for line in lines if "=" in line)
-        needs = self._values.get("needs", "")
-        self.needs: Final = int(needs) * MIB if is_number(needs) else None
+    @property
+    def seconds(self) -> float | None:
+        """How long it has waited. For earlier releases, the ticket's number is its time."""
+        if "since" in self.ticket.values:
+            return self.ticket.seconds_since("since")
+        number = notices.number_in(self.ticket.name)
+        return None if number is None else time.time() - number / 1e9
 
     @property
     def selector(self) -> str | None:
         """Release 0.1.0 does not write it."""
         from urllib.parse import unquote
 
-        return unquote(self._values.get("selector", "")) or None
+        return unquote(self.ticket.values.get("selector", "")) or None
+
+    @property
+    def is_stopped(self) -> bool:
+        """A stopped waiter that this process cannot see counts until it is silent."""
+        pid = self.ticket.pid
+        return self.ticket.is_silent or bool(pid and processes.is_stopped(pid))
 
 
 class Queue:
@@ -51,30 +75,51 @@ class Queue:
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self._name: str | None = None
-        self._ticket: Descriptor | None = None
-        self._wants: set[str] = set()
-        self._renewed_at = 0.0
+        self._ticket: Posting | None = None
+        self._since = 0
+        self._handlers = ExitStack()
         self._earlier_names: list[str] = []
         self._listed_mtime: float | None = None  # The directory's, when those were listed.
 
-    def wait_for(self, marks: set[str], selector: str, needs: int | None = None) -> None:
-        """Join the queue, or stay in it. `Waiter` says what these mean on the ticket."""
-        wants = marks | {f"selector={escape(selector[:_LONGEST_SELECTOR])}"}
-        wants |= {f"needs={needs // MIB}"} if needs else set()
-        self._post(wants)
-
-    def stay(self) -> bool:
-        """Stay in the queue on the same terms. False if this process has not joined it."""
-        if self._ticket is not None:
-            self._post(self._wants)
+    @property
+    def has_joined(self) -> bool:
         return self._ticket is not None
 
-    def leave(self) -> None:
-        if self._name is not None and self._ticket is not None:
-            self._remove(self._name)
-            self._ticket.close()
-        self._name = self._ticket = None
+    @property
+    def is_cancelled(self) -> bool:
+        return self._ticket is not None and self._ticket.is_withdrawn
+
+    def wait_for(self, terms: Terms, selector: str) -> None:
+        """Join the queue, or stay in it on new terms."""
+        if self._ticket is None:
+            self._since, self._listed_mtime = notices.moment(), None
+            self._ticket = Posting(self._directory, TICKET, self._number_for(terms))
+            # Other users could not remove a ticket that is left behind.
+            self._handlers.enter_context(before_dying(self._ticket.take_down))
+        lines = [*terms.marks, f"selector={escape(selector[:_LONGEST_SELECTOR])}"]
+        lines += [f"{_PASSABLE}{mark}={size // MIB}" for mark, size in terms.passable.items()]
+        lines += [f"needs={terms.needs // MIB}"] if terms.needs else []
+        self._ticket.keep_up([*lines, f"since={self._since}"])
+
+    def stay(self) -> None:
+        """Stay in the queue on the same terms."""
+        if self._ticket is not None:
+            self._ticket.keep_up()
+
+    def leave(self) -> bool:
+        """Say whether the job had been cancelled first."""
+        with self._handlers:
+            ticket, self._ticket, self._listed_mtime = self._ticket, None, None
+            return ticket is not None and ticket.take_down()
+
+    def everybody(self) -> list[Waiter]:
+        """In their order, and with those that are stopped."""
+        names = notices.names(self._directory, TICKET)
+        return [Waiter(ticket) for n in names if (ticket := notices.read(self._directory, n))]
+
+    def cancel(self, waiter: Waiter) -> bool:
+        """False if it has left the queue meanwhile."""
+        return notices.withdraw(self._directory, waiter.ticket)
 
     def ahead(self) -> Iterator[Waiter]:
         """The earlier waiters, nearest first. Tickets are read lazily."""
@@ -87,19 +132,17 @@ class Queue:
             (n for n, name in enumerate(earlier) if self._read(name)), len(earlier)
         )
 
-    def _post(self, wants: set[str]) -> None:
-        if self._ticket is None or wants != self._wants or not self._is_posted(self._ticket):
-            self._issue(wants)
-        elif time.monotonic() - self._renewed_at > _HEARTBEAT:
-            self._renew()
-
-    def _is_posted(self, ticket: Descriptor) -> bool:
-        return self._directory.is_named(ticket, str(self._name))
-
-    def _renew(self) -> None:
-        with suppress(OSError):  # A cleaner has just removed it, and the next look posts it again.
-            self._directory.folder.touch(str(self._name))
-            self._renewed_at = time.monotonic()
+    def _number_for(self, terms: Terms) -> int:
+        """While one user has the whole queue, only its last ticket matters."""
+        uid, owners = notices.own_uid(), notices.owners(self._directory)
+        is_alone = all(owner == uid for name, owner in owners.items() if name.startswith(TICKET))
+        places: list[turns.Place] = []
+        for waiter in self.ahead():
+            if (number := notices.number_in(waiter.ticket.name)) is not None:
+                places.append(turns.Place(number, waiter.ticket.uid, waiter.terms.marks))
+                if is_alone:
+                    break
+        return turns.number_for(uid, terms.marks, places[::-1], time.time_ns())
 
     def _earlier(self) -> list[str]:
         """The tickets ahead of this one. They are listed again only if the directory changed."""
@@ -107,56 +150,11 @@ class Queue:
         if changed != self._listed_mtime:
             # The time stamp is coarse, so a fresh one could stand for a later change too.
             self._listed_mtime = changed if time.time() - changed > 1 else None
-            tickets = (name for name in self._directory.folder.names() if name.startswith(_PREFIX))
-            self._earlier_names = sorted(
-                (n for n in tickets if not self._name or n < self._name), reverse=True
-            )
+            tickets = reversed(notices.names(self._directory, TICKET))
+            self._earlier_names = [n for n in tickets if not self._ticket or n < self._ticket.name]
         return self._earlier_names
 
-    def _issue(self, wants: set[str]) -> None:
-        """Post a ticket. It is locked and filled under another name, since unlocked means dead."""
-        unique = os.urandom(4).hex()
-        who = f"{processes.namespace()}-{os.getpid()}"
-        name = self._name or f"{_PREFIX}{time.time_ns():020}-{who}-{unique}"
-        folder, ticket = self._directory.folder, None
-        try:
-            ticket = folder.create(f"new-{unique}")
-            try_lock(ticket)
-            os.write(ticket.number, "\n".join(sorted(wants)).encode())
-            folder.replace(f"new-{unique}", name)
-        except OSError as error:
-            if ticket is not None:
-                ticket.close()
-                self._remove(f"new-{unique}")
-            was_cleaned = ticket is not None or not folder.is_in_place()
-            if isinstance(error, FileNotFoundError) and was_cleaned:
-                return  # The next look tries again.
-            raise self._directory.unusable(error.strerror) from None
-        if self._ticket is not None:
-            self._ticket.close()
-        self._name, self._ticket, self._wants = name, ticket, wants
-        self._renewed_at = time.monotonic()
-
     def _read(self, name: str) -> Waiter | None:
-        """None if the ticket's waiter is dead, stopped or silent."""
-        try:
-            ticket = self._directory.open(name, create=False)
-        except UnusableError:
-            return None
-        try:
-            if try_lock(ticket, shared=True):
-                if not self._directory.is_named(ticket, name):  # Its owner has just replaced it.
-                    return self._read(name)
-                self._remove(name)
-                return None
-            if time.time() - os.fstat(ticket.number).st_mtime > _SILENCE:
-                return None
-            waiter = Waiter(name, os.fsdecode(os.read(ticket.number, 1 << 16)).split())
-            # A stopped waiter in another container cannot be seen, and counts until it is silent.
-            return None if waiter.pid and processes.is_stopped(waiter.pid) else waiter
-        finally:
-            ticket.close()
-
-    def _remove(self, name: str) -> None:
-        with suppress(OSError):  # It is gone, or is another user's.
-            self._directory.folder.remove(name)
+        """None if the ticket's waiter is dead or stopped."""
+        ticket = notices.read(self._directory, name)
+        return waiter if ticket and not (waiter := Waiter(ticket)).is_stopped else None

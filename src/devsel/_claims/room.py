@@ -8,11 +8,15 @@ be told from other processes', it does count twice, which wastes room but promis
 """
 
 import os
-from typing import Final
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Final, TypeAlias
 
 from devsel._claims.book import MIB, Beneficiary, Entry
 from devsel._device import Load
 from devsel._os import processes
+
+Workers: TypeAlias = tuple[int, ...]
 
 
 class Admission:
@@ -40,7 +44,8 @@ class Admission:
         self._memory = {process.pid: process.memory or 0 for process in running}
         self._free = load.free_memory
         if parent and self._free is not None:
-            self._free = min(self._free, parent.size - sum(self._seen([parent]).values()))
+            used = memory_of([parent.workers], self._memory)[parent.workers]
+            self._free = min(self._free, parent.size - used)
 
     def room(self, others: list[Entry]) -> int:
         """The bytes that this process could reserve beside `others`. It may be negative."""
@@ -51,40 +56,47 @@ class Admission:
             return self.capacity - reserved
         promised = _promised(others)
         if self._beneficiary == "this process":  # What it has allocated already is a part of it.
-            promised[os.getpid()] = promised.get(os.getpid(), 0) + self.size
-        seen = processes.add_up_under(promised, self._memory)
-        allocated = sum(min(size, seen.get(pid, 0)) for pid, size in promised.items())
+            promised[os.getpid(),] += self.size
+        seen = memory_of(promised, self._memory)
+        allocated = sum(min(size, seen[workers]) for workers, size in promised.items())
         return min(self.capacity, self._free + allocated) - reserved
 
     def room_after(self, others: list[Entry]) -> int:
-        """The most that could be reserved once `others` have ended, if nothing else changes."""
-        # A holder whose memory cannot be told may have allocated all that it has reserved.
-        unknown = sum(e.size for e in others if not (e.credited_pid and self._knows_pids))
-        return self.room([]) + sum(self._seen(others).values()) + unknown
+        """The most that could be reserved once `others` have ended, if nothing else changes.
+
+        A holder may have allocated all that it has reserved where that cannot be seen, as in a
+        container.
+        """
+        promised = _promised(others)
+        seen = memory_of(promised, self._memory)
+        return self.room([]) + sum(max(size, seen[workers]) for workers, size in promised.items())
 
     def credits_this_process(self, others: list[Entry]) -> bool:
-        """Whether the memory of this process and its descendants is to be set against the entry."""
-        if not self._knows_pids or self._beneficiary == "a worker":
+        """Whether this process is to name itself as a worker. A keeper names a job's others."""
+        if not self._knows_pids or self._beneficiary in ("a command", "a worker"):
             return False
         if self._beneficiary == "this process":
             return True
-        # Memory that they have already, outside any reservation, is no part of the new one.
-        promised = {os.getpid(): 0} | _promised(others)
-        seen = processes.add_up_under(promised, self._memory)
-        return seen.get(os.getpid(), 0) <= promised[os.getpid()]
-
-    def _seen(self, entries: list[Entry]) -> dict[int, int]:
-        return processes.add_up_under(_promised(entries), self._memory)
+        # Memory that it has already, outside any reservation, is no part of the new one.
+        own, promised = (os.getpid(),), _promised(others)
+        return memory_of([*promised, own], self._memory)[own] <= promised[own]
 
 
 def whole_mebibytes(size: int) -> int:
     return -(-size // MIB) * MIB
 
 
-def _promised(entries: list[Entry]) -> dict[int, int]:
-    """The bytes that are reserved for each process whose pid means the same to the driver."""
-    totals: dict[int, int] = {}
+def memory_of(jobs: Iterable[Workers], memory: Mapping[int, int]) -> Counter[Workers]:
+    """The bytes of each job's workers and their descendants. No process counts for two jobs."""
+    job_of = {pid: workers for workers in jobs for pid in workers}
+    totals: Counter[Workers] = Counter()
+    for pid, octets in processes.add_up_under(job_of, memory).items():
+        totals[job_of[pid]] += octets
+    return totals
+
+
+def _promised(entries: list[Entry]) -> Counter[Workers]:
+    totals: Counter[Workers] = Counter()
     for entry in entries:
-        if pid := entry.credited_pid:
-            totals[pid] = totals.get(pid, 0) + entry.size
+        totals[entry.workers] += entry.size
     return totals

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from devsel._claims.book import Book, Entry
+from devsel._claims.book import Book, Entry, name_worker
 from devsel._claims.claim import Claim, Lock
-from devsel._claims.directory import Descriptor, UnusableError, try_lock
+from devsel._claims.directory import HAS_MARKS, Descriptor, UnusableError, try_lock
 from devsel._claims.lease import Lease, Names
 from devsel._claims.view import View
 from devsel._device import Device
@@ -35,10 +35,23 @@ def claim(view: View, device: Device) -> Lock | None:
     return claim(view, device)
 
 
-def share(view: View, device: Device) -> Lock:
-    """Only be counted among the jobs on a device. That keeps nobody away from it."""
-    names = view.names(device)
-    return Lock(Lease.new(names.key, 0), [_holder(view, set(), Book("share", names.name))])
+def share(view: View, device: Device) -> Lock | None:
+    """Be counted among the jobs on a device, and keep up the ancestors' locks on it.
+
+    None if one of those has just ended.
+    """
+    names, ancestors = view.names(device), view.leases_on(device)
+    lease, entries = Lease.new(names.key, 0), [each.entry for each in ancestors if each.entry]
+    holder, entry = _holder(view, lease.marks, Book("share", names.name))
+    if entry:
+        lease = lease._replace(place=entry.place)
+        for card in names.marks - {names.name}:  # So that a job that wants the card finds it.
+            Book("share", card).add_copy(holder, entry)
+        if not _hold_with_ancestors(view, holder, ancestors):
+            holder.close()
+            return None
+        holder.set_marks(each.token for each in ancestors)  # Its descendants stay inside them.
+    return Lock(lease, [holder], [entry, *entries] if entry else [])
 
 
 def join(view: View, devices: Sequence[Device]) -> Claim | None:
@@ -53,7 +66,8 @@ def join(view: View, devices: Sequence[Device]) -> Claim | None:
     for lease in theirs:
         # A claim gets a new token, so that only this process's descendants count as inside it.
         own = lease if lease.entry else Lease.new(lease.key, lease.depth)
-        joined.locks.append(Lock(own, [holder := _holder(view, own.marks - {lease.token})]))
+        holder, _ = _holder(view, own.marks - {lease.token})
+        joined.locks.append(Lock(own, [holder]))
         if not _hold_with_ancestors(view, holder, [lease]):
             joined.release()
             return None
@@ -73,8 +87,7 @@ def reserve(
         is_sheltered = _is_sheltered(view, device)
         if is_sheltered or _lock_files(view, dict.fromkeys(files, True), opened):
             opened.append(view.directory.new_holder())
-            lease = _publish(view, device, admission, opened[-1], is_sheltered=is_sheltered)
-            lock = Lock(lease, opened) if lease else None
+            lock = _publish(view, device, admission, opened, is_sheltered=is_sheltered)
     except UnusableError as fault:
         view.faults[device] = fault
     except OSError as error:
@@ -89,29 +102,33 @@ def reserve(
 
 
 def _hold_with_ancestors(view: View, holder: Descriptor, leases: Sequence[Lease]) -> bool:
-    """Keep the ancestors' reservations standing, in case they end first. False if one has ended.
+    """Keep the ancestors' locks standing, in case they end first. False if one has ended.
 
     The locks are the very same ranges, so a reader finds each entry only once.
     """
-    reservations = [(lease, lease.entry) for lease in leases if lease.entry]
-    for lease, entry in reservations:
-        holder.lock_range(entry.start, entry.length)
+    for lease in leases if HAS_MARKS else ():
+        if lease.entry:
+            holder.lock_range(lease.entry.start, lease.entry.length)
         holder.set_marks(lease.marks - {lease.token})
     if not view.still_stand(leases):
         return False
-    for lease, _ in reservations:
-        holder.set_marks({lease.token, *lease.seal})
+    for lease in leases:
+        if lease.entry:
+            holder.set_marks({lease.token, *lease.seal})
     return True
 
 
 def _publish(
-    view: View, device: Device, admission: "Admission", holder: Descriptor, *, is_sheltered: bool
-) -> Lease | None:
-    ancestors, names = view.leases_on(device), view.names_to_reserve(device)
+    view: View,
+    device: Device,
+    admission: "Admission",
+    opened: list[Descriptor],
+    *,
+    is_sheltered: bool,
+) -> Lock | None:
+    holder, ancestors, names = opened[-1], view.leases_on(device), view.names_to_reserve(device)
     book, others = Book("reservation", names.name), view.reservations(device)
-    entry = book.add(
-        holder, others, admission.size, is_credited=admission.credits_this_process(others)
-    )
+    entry = book.add(holder, others, admission.size)
     depth = 0 if view.parents_reservation(device) else names.depth + 1
     lease = Lease.new(view.names(device).key, depth, entry)
     holder.set_marks(lease.marks)
@@ -123,7 +140,11 @@ def _publish(
     if not _hold_with_ancestors(view, holder, ancestors):
         return None
     holder.set_marks(lease.seal)
-    return lease
+    lock = Lock(lease, opened, [entry, *(each.entry for each in ancestors if each.entry)])
+    if admission.credits_this_process(others):
+        lock.own_name = view.directory.new_holder()
+        name_worker(lock.own_name, entry, os.getpid())
+    return lock
 
 
 def has_room_still(others: list[Entry], entry: Entry, admission: "Admission") -> bool:
@@ -149,24 +170,26 @@ def _lock_names(view: View, names: Names) -> Lock | None:
     lock = None
     try:
         if _lock_files(view, names.files, opened):
-            opened.append(_holder(view, lease.marks, Book("claim", names.name)))
+            holder, entry = _holder(view, lease.marks, Book("claim", names.name))
+            opened.append(holder)
             # A holder may have marks and no files, after a cleaner or if it is nested. Of two
             # jobs that each mark first and look afterwards, at least one sees the other.
-            if not any(opened[-1].sees_mark(name) for name in names.rivals):
-                lock = Lock(lease, opened)
+            if not any(holder.sees_mark(name) for name in names.rivals):
+                lock = Lock(lease, opened, [entry] if entry else [])
     finally:
-        if lock is None:
-            Lock(lease, opened).release()
+        for descriptor in opened if lock is None else ():
+            descriptor.close()
     return lock
 
 
-def _holder(view: View, marks: set[str], book: Book | None = None) -> Descriptor:
-    holder = view.directory.new_holder()
+def _holder(
+    view: View, marks: set[str], book: Book | None = None
+) -> tuple[Descriptor, Entry | None]:
+    holder, entry = view.directory.new_holder(), None
     with suppress(OSError):  # The system has no range locks. The file locks still exclude.
         holder.set_marks(marks)
-        if book:
-            book.add(holder, book.entries(holder))
-    return holder
+        entry = book.add(holder, book.entries(holder)) if book else None
+    return holder, entry
 
 
 def _lock_file(view: View, name: str, shared: bool, opened: list[Descriptor]) -> bool:

@@ -7,13 +7,14 @@ from contextlib import suppress
 from devsel._claims import taking
 from devsel._claims.directory import HAS_MARKS
 from devsel._claims.ledger import Ledger
+from devsel._claims.queue import Terms
 from devsel._device import Device
 
 
 def try_out(ledger: Ledger, devices: Iterable[Device]) -> None:
     """Raise unless `devices` could be claimed and waited for. None of them is claimed."""
     view = ledger.view
-    ledger.queue.wait_for(set(), "")
+    ledger.queue.wait_for(Terms(frozenset()), "")
     for device in devices:
         for name in view.names(device).files:
             view.directory.open(name).close()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from devsel._claims.book import Book, Entry, with_worker
+from devsel._claims.book import Book, Entry, with_workers
 from devsel._claims.claim import Claim
 from devsel._claims.directory import HAS_MARKS, Descriptor, Directory, UnusableError
 from devsel._claims.lease import Lease, Names, enclosing_keys, lock_key
@@ -17,8 +17,14 @@ class View:
         self.reusable = reusable or Claim()
         self.faults: dict[Device, UnusableError] = {}  # The devices whose lock files are unusable.
         inherited = list(filter(None, map(Lease.parse, leases)))
-        self._leases = list(filter(self._stands, inherited))
+        self._own_shares = {lease.place for lease in inherited}
+        self._inherited = [lease for lease in inherited if lease.tenure != "share"]
+        self.enter([])
         self.has_lost_a_reservation = any(e.entry and e not in self._leases for e in inherited)
+
+    def enter(self, holds: Sequence[Lease]) -> None:
+        """From now on, see things from inside these too, and no longer from inside earlier ones."""
+        self._leases = list(filter(self._stands, dict.fromkeys([*self._inherited, *holds])))
         self._names: dict[Device, Names] = {}
 
     def names(self, device: Device) -> Names:
@@ -48,10 +54,16 @@ class View:
         own = self.reusable.reservations_on(device) if self.reusable.can_give_up(device) else []
         replaced = {entry.start for entry in own}
         entries = book.entries(reader or self.directory.reader)
-        return [self.with_worker(entry) for entry in entries if entry.start not in replaced]
+        return [self.with_workers(entry) for entry in entries if entry.start not in replaced]
 
-    def with_worker(self, entry: Entry) -> Entry:
-        return with_worker(self.directory.reader, entry)
+    def shares(self, device: Device) -> list[Entry]:
+        """Those of other jobs on the device, its card or a part of it."""
+        books = (Book("share", name) for name in self.names(device).rivals)
+        entries = (entry for book in books for entry in book.entries(self.directory.reader))
+        return [entry for entry in entries if entry.place not in self._own_shares]
+
+    def with_workers(self, entry: Entry) -> Entry:
+        return with_workers(self.directory.reader, entry)
 
     def still_stand(self, leases: Sequence[Lease]) -> bool:
         """Whether the ancestors still hold all of `leases`. Those that have ended are forgotten.

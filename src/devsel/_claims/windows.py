@@ -40,6 +40,7 @@ _LOCK_VIOLATION = 33
 class Descriptor:
     def __init__(self, number: int) -> None:
         self.number: int = number
+        self.ranges: list[tuple[int, int]] = []  # No child could lock them again.
         self._handle = msvcrt.get_osfhandle(number)
         self._is_open = True
 
@@ -49,7 +50,7 @@ class Descriptor:
     def numbers_for_child(self) -> list[int]:
         return []
 
-    def survive_exec(self) -> None:
+    def bequeath(self) -> None:
         """An `exec` starts a new process here, and the locks end with the old one."""
 
     def is_open(self) -> bool:
@@ -63,12 +64,15 @@ class Descriptor:
     def try_lock(self, *, shared: bool) -> bool:
         return self._try_range(_FILE_LOCK, 1, shared=shared)
 
+    def unlock(self) -> None:
+        """No other process shares its locks, so closing it is enough."""
+
     def set_marks(self, names: Iterable[str]) -> None:
         for name in names:
-            self.lock_range(_start_of(name) + int.from_bytes(os.urandom(3), "big"), 1)
+            self.lock_range(byte_of(name) + int.from_bytes(os.urandom(3), "big"), 1)
 
     def sees_mark(self, name: str) -> bool:
-        return self._sees_lock(_start_of(name), _MARK_BYTES)
+        return self._sees_lock(byte_of(name), _MARK_BYTES)
 
     def lock_range(self, start: int, length: int) -> None:
         deadline = time.monotonic() + _PATIENCE
@@ -135,9 +139,6 @@ class Folder:
     def stat(self, name: str) -> os.stat_result:
         return os.lstat(self._path_of(name))
 
-    def touch(self, name: str) -> None:
-        os.utime(self._path_of(name))
-
     def replace(self, source: str, target: str) -> None:
         """An open file keeps its name even once it is removed, so it is first moved aside."""
         if os.path.lexists(self._path_of(target)):
@@ -160,7 +161,7 @@ class Folder:
         return os.path.join(self._path, name.replace(":", "%3A"))
 
 
-def _start_of(mark: str) -> int:
+def byte_of(mark: str) -> int:
     return int.from_bytes(mark.encode(), "big") % _MARKS * _MARK_BYTES
 
 

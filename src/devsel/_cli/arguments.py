@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from typing import Any, Literal
+from itertools import pairwise
+from typing import Any
 
 import devsel
 from devsel._config.settings import GUARDS, Guard, Layer, Settings
@@ -20,6 +21,7 @@ examples:
   devsel run gpu:free --wait -- ./job        wait for an idle card, and claim it
   devsel run gpu:reserve=6G --wait -- ./job  share a card, with 6 GiB for this job
   devsel queue                               see who holds what, and who waits
+  devsel hold gpu:free --for 2h              keep a card, for `devsel run held`
   devsel run cuda:4-7,rank -- torchrun ...   give each rank its own card
   devsel each gpu -- dask worker ADDRESS     one copy per device
   devsel explain 'cuda:mem=20G,best'         see what a selector would do
@@ -29,7 +31,7 @@ examples:
 selectors:
   backend[:item,...]; join with ';' for both, or with '|' for the first that works
   backend   cuda  rocm  xpu  opencl  mps  cpu  gpu  auto
-  item      1  0-3  2.1  GPU-8f3a  0000:65:00.0  all  not=0  @set
+  item      1  0-3  2.1  GPU-8f3a  0000:65:00.0  all  not=0  @set  held
             name=4090  name!=T400  arch=gfx11*  cc=8.0  total=40G  mem=20G
             free  best  rank  reserve=6G  reserve=25%  count=2
 
@@ -42,15 +44,17 @@ exit status:
 class Arguments:
     """What the command line says. Options that a command lacks keep the defaults below."""
 
-    name: Literal["list", "run", "each", "queue", "explain", "env", "doctor", "completion"]
-    selector: str  # For `list` and `env` it may be None.
+    name: str  # of the subcommand
+    selector: str  # For `list`, `release` and `env` it may be None.
+    length: str
+    pids: list[int]
     wait: str | None = None
     layer: Layer | None = None
     guard: Guard | None = None
     cap: bool | None = None
     bind_cpus: bool | None = None
     python: str | None = None
-    claim = keep_going = everything = watch = as_json = False
+    claim = keep_going = everything = watch = as_json = verbose = False
     shell: str
     command: list[str]
 
@@ -62,6 +66,7 @@ class Arguments:
             guard=self.guard,
             cap=self.cap,
             bind_cpus=self.bind_cpus,
+            verbose=self.verbose or None,
         )
 
 
@@ -72,39 +77,40 @@ def parse(words: list[str], command: list[str]) -> Arguments:
         import argcomplete
 
         argcomplete.autocomplete(parser)
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"] if words[1:2] != ["help"] else ["--help"]
     if not words or (words[0].startswith("--") and words[0] not in ("--help", "--version")):
         words = ["list", *words]
     # argparse would take a list such as -1,-1 for an option, and hide what is wrong with it.
     words = [f" {word}" if word.startswith("-1,") else word for word in words]
     if words[0] not in commands and "--" in words:
         parser.error("to run a command, write: devsel run SELECTOR -- COMMAND")
-    if words[0] in ("run", "each"):
+    if words[0] in ("run", "each", "hold"):
         # argparse would take the selector after a bare --wait for its value.
-        following = [*words[1:], ""]
         words = [
-            "--wait=inf"
-            if word == "--wait" and not (_is_seconds(after) and _has_other_selector(words, at))
-            else word
-            for at, (word, after) in enumerate(zip(words, following, strict=True))
+            "--wait=inf" if word == "--wait" and not _has_a_value(words, at) else word
+            for at, word in enumerate(words)
         ]
     arguments, unknown = parser.parse_known_args(words, Arguments())
     name, arguments.command = arguments.name, command
     if name in ("run", "each") and not command:
         commands[name].error(f"put the command after --, as in: devsel {name} gpu -- python app.py")
+    if name == "cancel" and bool(arguments.pids) == arguments.everything:
+        commands[name].error("give the pids of waiting jobs, or else --all")
     if unknown:
         commands[name].error(f"unrecognized arguments: {' '.join(map(repr, unknown))}")
     return arguments
 
 
-def _is_seconds(word: str) -> bool:
-    return word.replace(".", "", 1).isdigit() or word in ("inf", "forever")
-
-
-def _has_other_selector(words: list[str], at: int) -> bool:
-    """Whether a selector stands elsewhere, so that `--wait 1` cannot mean device 1."""
-    rest = words[1:at] + words[at + 2 :]
-    values_of_options = ("driver", "runtime", *GUARDS)
-    return any(not word.startswith("--") and word not in values_of_options for word in rest)
+def _has_a_value(words: list[str], at: int) -> bool:
+    """Whether a word follows `--wait`, and a selector stands elsewhere. `1` could be either."""
+    if not words[at + 1 :] or words[at + 1].startswith("-"):
+        return False
+    rest = [*words[:at], *words[at + 2 :]]
+    return any(
+        not word.startswith("-") and before not in ("--for", "--layer", "--guard")
+        for before, word in pairwise(rest)
+    )
 
 
 def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -133,9 +139,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     listing.add_argument(
         "--all", action="store_true", dest="everything", help="add what the environment hides"
     )
-    form = listing.add_mutually_exclusive_group()
-    form.add_argument("--watch", action="store_true", help="refresh every second, until Ctrl-C")
-    _add_json(form)
+    _add_watch_and_json(listing)
 
     _add_launch_options(
         add("run", "run a command on a selection", "devsel run cuda:free --wait -- ./job")
@@ -145,7 +149,20 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     _add_launch_options(each)
     each.add_argument("--keep-going", action="store_true", help="let the rest go on if one fails")
 
-    _add_json(add("queue", "show who holds what, and who waits", "devsel queue --json"))
+    _add_watch_and_json(add("queue", "show who holds what, and who waits", "devsel queue --watch"))
+
+    hold = add("hold", "keep devices for your later jobs", "devsel hold gpu:free --for 2h")
+    _add_selector(hold)
+    hold.add_argument(
+        "--for", dest="length", default="4h", metavar="TIME", help="such as 30m (default: 4h)"
+    )
+    _add_wait(hold)
+
+    _add_selector(add("release", "give back your holds", "devsel release cuda:1"), nargs="?")
+
+    cancel = add("cancel", "withdraw your waiting jobs", "devsel cancel --all")
+    cancel.add_argument("pids", metavar="PID", type=int, nargs="*", help="from `devsel queue`")
+    cancel.add_argument("--all", action="store_true", dest="everything", help="all of yours")
 
     explain = add("explain", "show what a selector would do", "devsel explain cuda:free,count=2")
     _add_selector(explain)
@@ -174,18 +191,16 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
 
     completion = add("completion", "print shell completion", 'eval "$(devsel completion bash)"')
     completion.add_argument("shell", choices=("bash", "zsh", "fish", "powershell"))
+    add("help", "show this help, or that of a command", "devsel help run")
     return parser, subparsers.choices
 
 
 def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s SELECTOR [options] -- COMMAND [ARGUMENT ...]"
     _add_selector(parser)
+    _add_wait(parser)
     parser.add_argument(
-        "--wait",
-        nargs="?",
-        const="inf",
-        metavar="SECONDS",
-        help="wait for a pick; for ever if SECONDS is left out",
+        "-v", "--verbose", action="store_true", help="name the devices, and then the peak memory"
     )
     parser.add_argument(
         "--claim", action="store_true", help="claim named devices too, whatever runs on them"
@@ -206,6 +221,22 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--bind-cpus", action="store_true", default=None, help="run on the CPUs near the device"
     )
+
+
+def _add_wait(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--wait",
+        nargs="?",
+        const="inf",
+        metavar="TIME",
+        help="wait for a pick, as for 90 seconds or 30m; for ever if TIME is left out",
+    )
+
+
+def _add_watch_and_json(parser: argparse.ArgumentParser) -> None:
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--watch", action="store_true", help="refresh every second, until Ctrl-C")
+    _add_json(form)
 
 
 def _add_selector(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
@@ -237,10 +268,10 @@ def _selectors_after(prefix: str, **_: object) -> list[str]:
     backends = dict.fromkeys(["gpu", *(d.backend for d in devices if d.backend != "cpu")])
     head = prefix[: max(map(prefix.rfind, ":,")) + 1]
     if not head:
-        endings = ("", ":free", ":best", ":rank", ":reserve=")
+        endings = ("", ":free", ":best", ":rank", ":reserve=", ":held")
         picks = [f"{backend}{ending}" for backend in backends for ending in endings]
         return [*map(str, devices), *picks, "auto", *_sets(machine)]
-    items = [*PICKS, *(f"{key}=" for key in ("reserve", "count", "not", *READERS))]
+    items = [*PICKS, "held", *(f"{key}=" for key in ("reserve", "count", "not", *READERS))]
     if "=" in prefix[len(head) :]:
         own = [d for d in devices if head.startswith(f"{d.backend}:")] or devices
         capabilities = filter(None, (capability(device.arch) for device in own))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from devsel._cli.arguments import Arguments
+from devsel._cli.peaks import Peaks
 from devsel._cli.run import cannot_run, grant_for_command, launch_of
 from devsel._launch.lifetime import describe_exit, wait_until
 from devsel._launch.relay import Relay, say_patiently
@@ -27,8 +28,8 @@ def main(arguments: Arguments) -> int:
     copies: list[Group] = []
     signals = _Forwarder(copies)
     try:
-        for plan in grant.plans:
-            copies.append(_start(command, grant, plan))
+        for index, plan in enumerate(grant.plans):
+            copies.append(_start(command, grant, plan, index))
     except (OSError, ValueError) as error:
         for copy in copies:
             copy.kill()
@@ -36,6 +37,8 @@ def main(arguments: Arguments) -> int:
     signals.repeat()
     labels = {copy: listed(plan.devices) for copy, plan in zip(copies, grant.plans, strict=True)}
     relay = _relay_output(labels)
+    jobs = {copy.pid: plan for copy, plan in zip(copies, grant.plans, strict=True)}
+    peaks = Peaks(grant, jobs if arguments.verbose else {})
 
     status = 0
     for copy in _as_they_end(copies):
@@ -56,13 +59,17 @@ def main(arguments: Arguments) -> int:
         status = status or 128 + min(signals.ending)
     for copy in copies:
         copy.let_go()
+    grant.release()
+    for line in peaks.lines():
+        say_patiently(line)
     return status
 
 
-def _start(command: list[str], grant: Grant, plan: Plan) -> Group:
+def _start(command: list[str], grant: Grant, plan: Plan, index: int) -> Group:
     launch = launch_of(grant, plan)
     # Through a pipe, Python would hold its output back until the end.
-    copy = Group(command, launch._replace(env={"PYTHONUNBUFFERED": "1", **launch.env}))
+    env = {"PYTHONUNBUFFERED": "1", **launch.env, "DEVSEL_INDEX": str(index)}
+    copy = Group(command, launch._replace(env=env))
     grant.note_start(plan, copy.pid)
     return copy
 

@@ -1,6 +1,7 @@
 """`devsel explain`: what a selector would do, and why. It claims nothing."""
 
 import shlex
+from contextlib import closing, suppress
 
 from rich.table import Table
 from rich.text import Text
@@ -9,10 +10,13 @@ from devsel import _report
 from devsel._cli.arguments import Arguments
 from devsel._cli.table import console
 from devsel._device import Device
+from devsel._errors import DevselError
 from devsel._process.others import machine_for_others
 from devsel._resolver.acquire import Grant, acquire
 from devsel._resolver.advice import in_words
 from devsel._resolver.attempt import Busy
+from devsel._resolver.blame import with_names
+from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request
 from devsel._selector.spelling import Pick
 from devsel._text import listed, printable, size
@@ -42,7 +46,7 @@ def main(arguments: Arguments) -> int:
         out.print(f"It would reserve {listed(sizes)}.")
     if grant.rank:
         out.print(f"This is {grant.rank}, which computes on {plan.devices[plan.position]}.")
-    verdicts = _verdicts(grant, machine.inventory.everything())
+    verdicts = _verdicts(grant, machine)
     out.print("", verdicts, "", Text("Variables", "bold"), sep="\n")
     for name, value in plan.changes.items():
         out.print(printable(f"  {_change(name, machine.current_env.get(name), value)}"))
@@ -64,18 +68,25 @@ def _change(name: str, old: str | None, new: str | None) -> str:
     return f"{line}  (as it is)" if old == new else f"{line}  (was {shlex.quote(old)})"
 
 
-def _verdicts(grant: Grant, allocation: list[Device]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for header in ("Device", "Name", "Verdict", "In torch"):
-        table.add_column(header, no_wrap=header in ("Device", "In torch"), overflow="fold")
-    torch_names = dict(zip(grant.plan.devices, grant.plan.torch_names, strict=True))
+def _reasons(grant: Grant, machine: Machine) -> dict[Device, str]:
     reasons: dict[Device, str] = {}
     for _, failure in grant.passed_over:
         reasons |= failure.reasons if isinstance(failure, Busy) else {}
     reasons |= grant.met.reasons(grant.rank)
+    with suppress(DevselError), closing(machine.open_ledger(grant.request)) as ledger:
+        return with_names(reasons, grant.met.users, ledger)
+    return with_names(reasons, grant.met.users, None)
+
+
+def _verdicts(grant: Grant, machine: Machine) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in ("Device", "Name", "Verdict", "In torch"):
+        table.add_column(header, no_wrap=header in ("Device", "In torch"), overflow="fold")
+    torch_names = dict(zip(grant.plan.devices, grant.plan.torch_names, strict=True))
+    reasons = _reasons(grant, machine)
     candidates = {d for verdict in grant.met.verdicts for d in verdict.match.candidates}
     no_reason = "not in the choice that was met" if grant.passed_over else "another backend"
-    for device in dict.fromkeys([*allocation, *reasons]):
+    for device in dict.fromkeys([*machine.inventory.everything(), *reasons]):
         if device.placement.state == "nested" and device not in candidates:
             continue
         is_taken = device in torch_names

@@ -1,129 +1,127 @@
-"""`devsel queue`: who holds what, and who waits."""
+"""`devsel queue`: who holds what, who else runs, and who waits."""
 
 import json
 import os
 import shlex
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from devsel import _report
-from devsel._claims.book import Tenure
 from devsel._claims.queue import Waiter
 from devsel._cli.arguments import Arguments
-from devsel._cli.survey import Row, survey
-from devsel._cli.table import console
-from devsel._device import Device
+from devsel._cli.occupants import Occupant, holders_in, others_in, why_it_waits
+from devsel._cli.survey import Survey, survey
+from devsel._cli.table import console, watch
 from devsel._os import who
-from devsel._text import counted, listed, printable, size
+from devsel._text import clock, counted, listed, printable, size
 
-_WORDS: dict[Tenure, str] = {"claim": "claimed", "share": "shared"}
-
-
-@dataclass
-class Holding:
-    """A holder, with its figures added up over its devices. What is unknown is None."""
-
-    pid: int | None
-    tenure: Tenure
-    seconds: int | None
-    devices: list[Device] = field(default_factory=list)
-    reserved: int | None = None
-    used: int | None = None
+_WORDS = {"claim": "claimed", "share": "selected"}
+_ABOUT = ("For", "User", "PID", "Command")
 
 
 def main(arguments: Arguments) -> int:
-    found = survey(None, everything=False, for_queue=True)
+    look = partial(survey, None, everything=False, for_queue=True)
+    found = look()
     _report.warn(found.problems)
-    jobs = _jobs(found.rows)
     if arguments.as_json:
-        holders = [
-            _about(job.pid, job.seconds)
-            | {"devices": list(map(str, job.devices)), "reserved": job.reserved, "used": job.used}
-            for job in jobs
-        ]
-        waiters = [_about(w.pid, w.seconds) | {"selector": w.selector} for w in found.waiters]
-        print(json.dumps({"holders": holders, "waiters": waiters}, indent=2))
+        print(json.dumps(_as_json(found), indent=2))
+    elif arguments.watch:
+        watch(found, look, lambda each, _: _draw(each))
     else:
-        _draw(jobs, found.waiters)
+        console().print(_draw(found))
     return 0
 
 
-def _jobs(rows: list[Row]) -> list[Holding]:
-    jobs: dict[object, Holding] = {}
-    # Under Intel's FLAT hierarchy a card has no row, and its holder shows only on the tiles.
-    placed = {holder.pid for row in rows for holder in row.holders if holder.is_on_this_device}
-    for row in rows:
-        used = row.memory_by_holder()
-        for holder in (h for h in row.holders if h.is_on_this_device or h.pid not in placed):
-            key = (holder.pid, holder.tenure) if holder.pid else id(holder)
-            job = jobs.setdefault(key, Holding(holder.pid, holder.tenure, holder.seconds))
-            if holder.size:
-                job.reserved = (job.reserved or 0) + holder.size
-            if row.device in job.devices:  # A pool has a reservation for each of its workers.
-                continue
-            job.devices.append(row.device)
-            if used is not None and holder.pid:
-                job.used = (job.used or 0) + used.get(holder.pid, 0)
-    return list(jobs.values())
+def _as_json(found: Survey) -> dict[str, Any]:
+    def running(job: Occupant) -> dict[str, Any]:
+        figures = {"used": job.used, "utilization": job.utilization}
+        return _about(job.pid, job.uid, job.seconds) | {"devices": [*map(str, job.rows)]} | figures
+
+    return {
+        "holders": [
+            running(job)
+            | {"kind": job.tenure, "reserved": job.reserved, "overrun": job.has_overrun}
+            | {"seconds_left": None if job.hold is None else int(job.hold.seconds_left)}
+            for job in holders_in(found)
+        ],
+        "others": list(map(running, others_in(found))),
+        "waiters": [
+            _about(waiter.ticket.pid, waiter.ticket.uid, waiter.seconds)
+            | {"selector": waiter.selector, "why": why_it_waits(waiter, found)}
+            for waiter in found.waiters
+        ],
+    }
 
 
-def _about(pid: int | None, seconds: float | None) -> dict[str, Any]:
+def _about(pid: int | None, uid: int | None, seconds: float | None) -> dict[str, Any]:
     words = who.arguments(pid) if pid else []
     return {
         "pid": pid,
-        "user": who.user(pid) if pid else None,
+        "user": _user(pid, uid),
         "command": shlex.join(words) or None,
         "seconds": None if seconds is None else int(seconds),
     }
 
 
-def _draw(jobs: list[Holding], waiters: list[Waiter]) -> None:
-    out = console()
+def _draw(found: Survey) -> RenderableType:
     holding = [
-        (
-            listed(job.devices),
-            size(job.reserved) if job.reserved else _WORDS[job.tenure],
-            "-" if job.used is None else size(job.used),
-            *_job_cells(job.pid, job.seconds),
-        )
-        for job in jobs
+        (listed(job.rows), _right(job), *_figures(job), *_cells(job)) for job in holders_in(found)
     ]
+    running = [(listed(job.rows), *_figures(job), *_cells(job)) for job in others_in(found)]
     waiting = [
-        (str(place), waiter.selector or "-", *_job_cells(waiter.pid, waiter.seconds))
-        for place, waiter in enumerate(waiters, start=1)
+        (str(place), waiter.selector or "-", why_it_waits(waiter, found), *_waiters_cells(waiter))
+        for place, waiter in enumerate(found.waiters, start=1)
     ]
-    about = ("For", "User", "PID", "Command")
-    out.print(f"Holding: {counted(len(jobs), 'job') if jobs else 'nobody'}", style="bold")
-    if jobs:
-        out.print(_table(("Devices", "Reserved", "Used", *about), holding))
-    out.print(f"\nWaiting: {counted(len(waiters), 'job') if waiters else 'nobody'}", style="bold")
-    if waiters:
-        out.print(_table(("Place", "Selector", *about), waiting))
+    parts = _section("Holding", ("Devices", "Reserved", "Used", "Util", *_ABOUT), holding)
+    if running:
+        parts += ["", *_section("Without devsel", ("Devices", "Used", "Util", *_ABOUT), running)]
+    return Group(*parts, "", *_section("Waiting", ("Place", "Selector", "Why", *_ABOUT), waiting))
 
 
-def _job_cells(pid: int | None, seconds: float | None) -> tuple[str, str, str, str]:
-    """The cells that holders and waiters both have."""
-    age = "-" if seconds is None else _clock(max(int(seconds), 0))
+def _right(job: Occupant) -> str:
+    return size(job.reserved) if job.reserved else "held" if job.hold else _WORDS[job.tenure or ""]
+
+
+def _figures(job: Occupant) -> tuple[str, str]:
+    used = "-" if job.used is None else size(job.used) + (" (over)" if job.has_overrun else "")
+    return used, "-" if job.utilization is None else f"{job.utilization}%"
+
+
+def _cells(job: Occupant) -> tuple[str, ...]:
+    *cells, command = _about_cells(job.pid, job.uid, job.seconds)
+    return *cells, f"(a hold, with {clock(job.hold.seconds_left)} left)" if job.hold else command
+
+
+def _waiters_cells(waiter: Waiter) -> tuple[str, ...]:
+    return _about_cells(waiter.ticket.pid, waiter.ticket.uid, waiter.seconds)
+
+
+def _about_cells(pid: int | None, uid: int | None, seconds: float | None) -> tuple[str, ...]:
+    age, user = "-" if seconds is None else clock(seconds), _user(pid, uid) or "-"
     if pid is None:
-        return age, "-", "-", "(in another container, or ended before its children)"
+        return age, user, "-", "(in another container, or ended before its children)"
     words = who.job_in(who.arguments(pid))
     command = shlex.join([os.path.basename(words[0]), *words[1:]]) if words else "-"
-    return age, who.user(pid) or "-", str(pid), command
+    return age, user, str(pid), command
 
 
-def _clock(seconds: int) -> str:
-    return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+def _user(pid: int | None, uid: int | None) -> str | None:
+    return (pid and who.user(pid)) or who.name_of(uid)
 
 
-def _table(headers: tuple[str, ...], rows: list[Any]) -> Table:
-
+def _section(
+    title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]
+) -> list[RenderableType]:
+    heading = Text(f"{title}: {counted(len(rows), 'job') if rows else 'nobody'}", "bold")
     table = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
-        may_fold = header in ("Devices", "Selector", "Command")
+        may_fold = header in ("Devices", "Selector", "Why", "Command")
         table.add_column(header, no_wrap=not may_fold, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
+    return [heading, table] if rows else [heading]

@@ -2,11 +2,12 @@
 
 import os
 import shlex
+from contextlib import suppress
 
 from devsel import _report
 from devsel._cli.arguments import Arguments
 from devsel._errors import SelectorError
-from devsel._launch.start import become
+from devsel._launch.start import Foreground, become
 from devsel._os.environ import starting_environment, with_changes
 from devsel._plan.handover import Launch
 from devsel._plan.plan import Plan
@@ -46,9 +47,28 @@ _HARMLESS = ("srun", "salloc", "sbatch", "screen")
 def main(arguments: Arguments) -> int:
     grant = grant_for_command(arguments)
     try:
-        return become(arguments.command, launch_of(grant, grant.plan))
+        launch = launch_of(grant, grant.plan)
+        if arguments.verbose:
+            return _run_and_measure(arguments.command, launch, grant)
+        grant.note_start(grant.plan, os.getpid())
+        return become(arguments.command, launch)
     except (OSError, ValueError) as error:
         return cannot_run(arguments.command, error)
+
+
+def _run_and_measure(command: list[str], launch: Launch, grant: Grant) -> int:
+    """The command is a child, as under `time`, so that the last line comes before the prompt."""
+    from devsel._cli.peaks import Peaks
+
+    child = Foreground(command, launch)
+    grant.note_start(grant.plan, child.pid)
+    peaks = Peaks(grant, {child.pid: grant.plan})
+    child.wait()
+    grant.release()
+    with suppress(OSError):  # The command's status matters more.
+        for line in peaks.lines():
+            say(line)
+    return child.end_alike()
 
 
 def grant_for_command(arguments: Arguments) -> Grant:

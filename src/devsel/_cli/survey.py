@@ -2,9 +2,12 @@
 
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from devsel._claims.holders import Holder, holders, pids_with_a_right
+from devsel._claims.holders import Holder, holders, with_a_right
+from devsel._claims.holds import Hold
+from devsel._claims.lease import enclosing_keys
 from devsel._claims.ledger import Ledger
 from devsel._claims.queue import Waiter
 from devsel._config.settings import Settings
@@ -18,6 +21,7 @@ from devsel._resolver.inventory import Inventory
 from devsel._resolver.machine import Machine
 from devsel._resolver.preferences import Preferences
 from devsel._resolver.request import Request
+from devsel._selector.pick import Facts, is_idle
 from devsel.backends._visit import Visit
 
 
@@ -27,7 +31,9 @@ class Row:
     load: Load = field(default_factory=Load)
     claimed: bool = False
     holders: list[Holder] = field(default_factory=list)
-    entitled: list[int] = field(default_factory=list)  # The pids of the claim or the reservations.
+    holds: list[Hold] = field(default_factory=list)
+    waiters: list[Waiter] = field(default_factory=list)  # Those that want it, in their order.
+    kept_for: Waiter | None = None
     hidden_by: list[str] = field(default_factory=list)
     avoided: bool = False
 
@@ -35,18 +41,34 @@ class Row:
     def reserved(self) -> int:
         return sum(holder.size or 0 for holder in self.holders)
 
-    def memory_by_holder(self) -> dict[int, int] | None:
-        """The bytes of each holder and its descendants. None if the driver's pids do not tell."""
-        running = self.load.processes
-        if running is None or not processes.is_in_first_namespace():
+    @property
+    def entitled(self) -> list[Holder]:
+        return with_a_right(self.holders)
+
+    @property
+    def is_idle(self) -> bool:
+        (facts := Facts(())).note({self.device: self.load})
+        return is_idle(self.device, facts)
+
+    def hold_of(self, holder: Holder) -> Hold | None:
+        """A reservation is known by its entry, and a claim by its depth."""
+        for hold in self.holds:
+            lease = hold.leases[-1]
+            is_claim = holder.tenure == lease.tenure == "claim" and holder.depth == lease.depth - 1
+            if is_claim or (lease.entry and lease.entry.start == holder.entry):
+                return hold
+        return None
+
+    def memory_of(self, pids: set[int]) -> int | None:
+        """The bytes of these processes and their descendants."""
+        if (running := self.load.processes) is None:
             return None
-        memory = {process.pid: process.memory or 0 for process in running}
-        return processes.add_up_under(filter(None, (h.pid for h in self.holders)), memory)
+        return sum(p.memory or 0 for p in running if not pids.isdisjoint(self._lineages[p.pid]))
 
     def others(self) -> list[int]:
-        """The processes on the device that belong to no claim or reservation."""
-        running = [process.pid for process in self.load.processes or ()]
-        return [pid for pid in running if set(self.entitled).isdisjoint(processes.lineage(pid))]
+        """The processes on the device that belong to none of its holders."""
+        known = {pid for holder in self.holders for pid in (holder.pid, *holder.workers)}
+        return [pid for pid, lineage in self._lineages.items() if known.isdisjoint(lineage)]
 
     def has_a_known_claimer(self) -> bool:
         """Whether a process that is among the `others` surely runs on another job's claim."""
@@ -54,9 +76,14 @@ class Row:
         is_alive = (holder.pid and who.user(holder.pid) for holder in claims)
         return any(is_alive) and processes.is_in_first_namespace()
 
+    @cached_property
+    def _lineages(self) -> dict[int, list[int]]:
+        return {each.pid: list(processes.lineage(each.pid)) for each in self.load.processes or ()}
+
     def as_json(self) -> dict[str, Any]:
         device, running = self.device, self.load.processes
         users = [_person(process.pid) | {"memory": process.memory} for process in running or ()]
+        claimers = ((holder.pid, holder.uid) for holder in self.entitled if holder.pid)
         return {
             # A hidden device has no number in the allocation.
             "selector": None if self.hidden_by else str(device),
@@ -74,7 +101,8 @@ class Row:
             "utilization": self.load.utilization,
             "processes": None if running is None else users,
             "claimed": self.claimed,
-            "claimed_by": [_person(pid) for pid in self.entitled],
+            "claimed_by": [_person(*job) for job in dict.fromkeys(claimers)],
+            "kept": self.kept_for is not None,
             "reserved_memory": self.reserved,
             "hidden_by": self.hidden_by,
             "avoided": self.avoided,
@@ -192,12 +220,17 @@ def _find_claims(rows: list[Row], inventory: Inventory) -> list[Waiter]:
     with closing(ledger):
         devices = [row.device for row in rows]
         found, standings = holders(ledger, devices), ledger.look(devices)
+        waiters, holds = list(ledger.queue.ahead())[::-1], ledger.holds()
         for row in rows:
+            rivals = ledger.view.names(row.device).rivals
             row.holders = found[row.device]
-            row.entitled = pids_with_a_right(row.holders)
+            row.holds = [hold for hold in holds if hold.key in enclosing_keys(row.device)]
             row.claimed = bool(row.entitled) or standings[row.device].is_claimed
-        return list(ledger.queue.ahead())[::-1]
+            row.waiters = [waiter for waiter in waiters if waiter.terms.marks & rivals]
+            if row.reserved or not row.claimed:  # A claim keeps everybody out as it is.
+                row.kept_for = next((w for w in row.waiters if w.terms.keeps(rivals)), None)
+        return waiters
 
 
-def _person(pid: int) -> dict[str, Any]:
-    return {"pid": pid, "user": who.user(pid), "command": who.command(pid)}
+def _person(pid: int, uid: int | None = None) -> dict[str, Any]:
+    return {"pid": pid, "user": who.user(pid) or who.name_of(uid), "command": who.command(pid)}

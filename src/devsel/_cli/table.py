@@ -1,11 +1,16 @@
 """The table of devices. All that comes from outside goes in as `Text`, so none of it is markup."""
 
 import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
 
 from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from devsel._claims.holders import Holder
 from devsel._cli.survey import Row, Survey
 from devsel._os import who
 from devsel._selector.pick import IDLE_PERCENT
@@ -31,6 +36,23 @@ def console() -> Console:
     if not out.is_terminal:
         out.width = _PIPE_WIDTH
     return out
+
+
+def watch(
+    found: Survey,
+    survey_again: Callable[[], Survey],
+    picture: Callable[[Survey, Console], RenderableType],
+) -> None:
+    """Draw it anew every second, until Ctrl-C."""
+    out = console()
+    with suppress(KeyboardInterrupt), Live(console=out, auto_refresh=False) as live:
+        while True:
+            if out.is_terminal:
+                live.update(picture(found, out), refresh=True)
+            else:
+                out.print(picture(found, out), "")
+            time.sleep(1)
+            found = survey_again()
 
 
 def draw(survey: Survey, out: Console) -> RenderableType:
@@ -132,18 +154,28 @@ def _bar(row: Row, width: int, out: Console) -> Text:
 
 
 def _users(row: Row, roomy: bool) -> Text:
-    def name(pid: int) -> str:
-        return who.describe(pid, with_pid=roomy)
+    def name(pid: int | None, uid: int | None = None) -> str:
+        return who.describe(pid, uid, with_pid=roomy)
+
+    def names(holders: list[Holder]) -> list[str]:
+        known = (each for each in holders if each.pid or each.uid is not None)
+        return list(dict.fromkeys(name(each.pid, each.uid) for each in known))
 
     parts = []
     if row.claimed:
         is_claim = any(holder.tenure == "claim" for holder in row.holders) or not row.reserved
         right = "claimed" if is_claim else f"{size(row.reserved)} reserved"
-        holders = listed(dict.fromkeys(map(name, row.entitled)), _MOST_NAMED)
+        holders = listed(names(row.entitled), _MOST_NAMED)
         parts.append(Text(f"{right}: {holders}" if holders else right, "yellow"))
-    are_intruders = row.has_a_known_claimer()
-    for other in dict.fromkeys(map(name, row.others())):
-        parts.append(Text(f"{other} on another's claim", "red") if are_intruders else Text(other))
+    sharers = names([holder for holder in row.holders if not holder.has_a_right])
+    others = list(dict.fromkeys(map(name, row.others())))
+    if row.has_a_known_claimer():
+        parts += [Text(f"{other} on another's claim", "red") for other in sharers + others]
+    else:
+        parts += [Text(f"selected: {listed(sharers, _MOST_NAMED)}")] if sharers else []
+        parts += map(Text, others)
+    if waiter := row.kept_for:
+        parts.append(Text(f"kept for {name(waiter.ticket.pid, waiter.ticket.uid)}", "yellow"))
     if row.hidden_by and roomy:
         parts.append(Text(f"hidden by {', '.join(row.hidden_by)}"))
     return Text(", ").join(parts)

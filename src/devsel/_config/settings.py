@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from typing import Final, Literal, TypeAlias
 
@@ -23,8 +24,15 @@ OPTIONS = (
     "verbose",
     "probe_timeout",
 )
+BUDGET = ("DEVSEL_BUDGET_MIB", "DEVSEL_BUDGET_FRACTION")  # devsel writes these for a job to read.
 GUARDS: dict[str, Guard] = {"keep": "keep", "warn": "warn", "off": "off"}
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_UNITS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86_400),
+}
 
 
 class Settings:
@@ -40,6 +48,7 @@ class Settings:
         cap: bool | None = None,
         bind_cpus: bool | None = None,
         respawn: bool | None = None,
+        verbose: bool | None = None,
     ) -> None:
         self.wait: Final = _wait(*_look_up("wait", wait, env))
         self.layer: Final = _layer(*_look_up("layer", layer, env))
@@ -48,7 +57,7 @@ class Settings:
         self.cap: Final = _switch(*_look_up("cap", cap, env)) is not False
         self.bind_cpus: Final = bool(_switch(*_look_up("bind_cpus", bind_cpus, env)))
         self.respawn: Final = _switch(*_look_up("respawn", respawn, env))  # None: if it is safe.
-        self.verbose: Final = bool(_switch(*_look_up("verbose", None, env)))
+        self.verbose: Final = bool(_switch(*_look_up("verbose", verbose, env)))
         probe_timeout(env)
         heeds_the_grant(env)
 
@@ -69,6 +78,17 @@ def probe_timeout(env: Environment) -> float:
     if not seconds:
         raise SelectorError(f"{name} is {quoted(text)}. Give a number of seconds above 0.")
     return min(seconds, 86_400)
+
+
+def duration(text: str) -> float | None:
+    """The seconds in `90`, `90s`, `30m` or `1h30m`. None for any other text."""
+    if (seconds := _seconds(text)) is not None:
+        return seconds
+    pieces = re.split(r"\s*([a-z]+)\s*", text.strip().lower())
+    numbers, units = [*map(_seconds, pieces[:-1:2])], pieces[1::2]
+    if pieces[-1] or not units or None in numbers or not _UNITS.keys() >= set(units):
+        return None
+    return sum((number or 0) * _UNITS[unit] for number, unit in zip(numbers, units, strict=True))
 
 
 def no_answer(driver: str, env: Environment) -> NoDeviceError:
@@ -108,8 +128,9 @@ def _seconds(text: str) -> float | None:
 def _wait(name: str, text: str) -> float:
     if text in _WORDS or text == "forever":
         return math.inf if _WORDS.get(text, True) else 0
-    if (seconds := _seconds(text or "0")) is None:
-        raise SelectorError(f"{name} is {quoted(text)}. Give a number of seconds, or inf.")
+    if (seconds := duration(text or "0")) is None:
+        fix = "Give a number of seconds, a time such as 30m or 1h30m, or inf."
+        raise SelectorError(f"{name} is {quoted(text)}. {fix}")
     return seconds
 
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 def on(
     selector: object,
     *,
-    wait: float | None = None,
+    wait: float | str | None = None,
     layer: Layer | None = None,
     bind_cpus: bool | None = None,
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:

@@ -24,6 +24,7 @@ from devsel._launch.lifetime import wait_until
 from devsel._launch.serve import run_chunk
 from devsel._launch.worker import Task, Worker
 from devsel._os.environ import environment
+from devsel._process import blocks
 from devsel._process.others import grant_for_workers
 from devsel._resolver.acquire import Grant
 
@@ -46,7 +47,7 @@ class DevicePoolExecutor(Executor):
         devices_per_worker: int = 1,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[object] = (),
-        wait: float | None = None,
+        wait: float | str | None = None,
         layer: Layer | None = None,
         bind_cpus: bool | None = None,
     ) -> None:
@@ -102,9 +103,14 @@ class DevicePoolExecutor(Executor):
         return _results(futures, deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        blocks.leave(self._crew.grant.claim)
         self._crew.close(cancel=cancel_futures)
         if wait:
             self._crew.join()
+
+    def __enter__(self) -> "DevicePoolExecutor":
+        blocks.enter(self._crew.grant.claim)
+        return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         if kind is not None and issubclass(kind, KeyboardInterrupt):
@@ -116,7 +122,7 @@ class _Crew:
     """The workers and their queue. It must not keep the executor from being collected."""
 
     def __init__(self, grant: Grant, setup: bytes) -> None:
-        self._grant = grant
+        self.grant = grant
         self._pid = os.getpid()
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Task] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
@@ -206,7 +212,7 @@ class _Crew:
                 self._working -= 1
                 is_last = not self._working
             if is_last:
-                self._grant.release()
+                self.grant.release()
                 self._at_exit.cancel()
                 self._done.set()
 

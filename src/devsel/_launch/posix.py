@@ -1,4 +1,4 @@
-"""Starting a process on Linux and macOS. `windows` has the same three names."""
+"""Starting a process on Linux and macOS. `windows` has the same four names."""
 
 import os
 import signal
@@ -10,12 +10,19 @@ from functools import partial
 from typing import Any
 
 from devsel._launch.lifetime import die_with_parent
-from devsel._os import processes, topology
+from devsel._os import processes, tags, topology
 from devsel._plan.handover import Launch
 
 assert sys.platform != "win32"
 
+import resource  # noqa: E402
+
 from devsel._claims.posix import duplicate_far_up  # noqa: E402
+
+_FORWARDED = (
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2),
+)
 
 
 def become(command: list[str], launch: Launch) -> int:
@@ -26,6 +33,42 @@ def become(command: list[str], launch: Launch) -> int:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execvpe(command[0], command, launch.env)
+
+
+class Foreground(subprocess.Popen[bytes]):
+    """A command that has this process's streams and its terminal, and gets its signals."""
+
+    def __init__(self, command: list[str], launch: Launch) -> None:
+        """No thread may run yet, because of `preexec_fn`."""
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, there is no exit status.
+        for descriptor in launch.fds:
+            os.set_inheritable(descriptor, True)
+        self._early: list[int] | None = []  # The signals that come before the command has started.
+        for number in _FORWARDED:
+            if signal.getsignal(number) != signal.SIG_IGN:  # nohup's stay ignored.
+                signal.signal(number, self._forward)
+        prepare = partial(_prepare, os.getpid(), launch.tag)
+        with topology.children_bound_to(launch.cpus):
+            super().__init__(command, env=launch.env, close_fds=False, preexec_fn=prepare)
+        early, self._early = self._early, None
+        for each in early:
+            self.send_signal(each)
+
+    def end_alike(self) -> int:
+        """Its exit status. If it has died of a signal, this process dies of the same."""
+        if self.returncode < 0:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            with suppress(OSError):  # Nobody may set SIGKILL's.
+                signal.signal(-self.returncode, signal.SIG_DFL)
+            signal.raise_signal(-self.returncode)
+        return self.returncode if self.returncode >= 0 else 128 - self.returncode
+
+    def _forward(self, number: int, _: object) -> None:
+        """A terminal sends Ctrl-C and Ctrl-\\ to the command itself."""
+        if self._early is not None:
+            self._early.append(number)
+        elif number not in (signal.SIGINT, signal.SIGQUIT) or not _has_the_terminal():
+            self.send_signal(number)
 
 
 class Child(subprocess.Popen[bytes]):
@@ -62,7 +105,7 @@ class Group(Child):
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            preexec_fn=partial(die_with_parent, os.getpid()),
+            preexec_fn=partial(_prepare, os.getpid(), launch.tag),
         )
 
     def is_running(self) -> bool:
@@ -92,6 +135,17 @@ class Group(Child):
 
     def _members(self) -> Iterable[int]:
         return processes.in_group(self.pid) if self.is_running() else ()
+
+
+def _prepare(parent: int, tag: int | None) -> None:
+    die_with_parent(parent)
+    tags.put(os.getpid(), tag)
+
+
+def _has_the_terminal() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
 
 
 def _heeds(pid: int, signals: Collection[int]) -> bool:

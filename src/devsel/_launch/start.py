@@ -11,6 +11,7 @@ else:
     from devsel._launch import posix as system
 
 Child = system.Child
+Foreground = system.Foreground
 Group = system.Group
 become = system.become
 

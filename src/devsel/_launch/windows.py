@@ -21,11 +21,8 @@ _BATCH_FILES = (".bat", ".cmd")
 
 def become(command: list[str], launch: Launch) -> int:
     """An `exec` would return to the shell at once, and would end the claim."""
-    for number in (signal.SIGINT, signal.SIGBREAK):  # The console sends them to the child too.
-        signal.signal(number, signal.SIG_IGN)
-    status = (child := Child(command, launch, stdin=None)).wait()
-    child.let_go()
-    return status
+    (child := Foreground(command, launch)).wait()
+    return child.end_alike()
 
 
 class Child(subprocess.Popen[bytes]):
@@ -63,6 +60,17 @@ class Child(subprocess.Popen[bytes]):
 
     def let_go(self) -> None:
         self._job.let_go()
+
+
+class Foreground(Child):
+    def __init__(self, command: list[str], launch: Launch) -> None:
+        for number in (signal.SIGINT, signal.SIGBREAK):  # The console sends them to the child too.
+            signal.signal(number, signal.SIG_IGN)
+        super().__init__(command, launch, stdin=None)
+
+    def end_alike(self) -> int:
+        self.let_go()
+        return self.returncode
 
 
 class Group(Child):

@@ -10,7 +10,8 @@ from devsel._os import files
 _FORKED_WITHOUT_EXEC = 0x40  # The kernel's PF_FORKNOEXEC.
 _FIRST_NAMESPACE = 0xEFFFFFFC  # The kernel's PROC_PID_INIT_INO.
 _UPTIME_STEP = 0.01  # seconds, by which /proc/uptime may be behind.
-_START, _IGNORED_SIGNALS = 19, 30  # Their places among the fields that `_status` gives.
+# Their places among the fields that `_status` gives.
+_THREADS, _START, _IGNORED_SIGNALS, _CAUGHT_SIGNALS = 17, 19, 30, 31
 
 
 def lineage(pid: int) -> Iterator[int]:
@@ -60,6 +61,18 @@ def is_seen_alive(pid: int) -> bool:
     return _status(pid)[:1] not in ([], ["Z"])
 
 
+def has_ended(pid: int) -> bool:
+    """False for a process that is only hidden, or whose first thread alone has ended."""
+    if sys.platform != "linux":
+        return False
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    fields = _status(pid)
+    return bool(fields) and fields[0] in "ZX" and int(fields[_THREADS]) <= 1
+
+
 def is_stopped(pid: int) -> bool:
     return _status(pid)[:1] in (["T"], ["t"])
 
@@ -70,13 +83,18 @@ def is_forked() -> bool:
     return bool(fields and int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
-def own_start() -> float:
-    """The time at which this process began, or 0 if unknown. psutil's may be a second early."""
-    fields, uptime = _status("self"), files.read("/proc/uptime").split()
+def age(pid: int | str) -> float | None:
+    """The seconds since the process began, or a little less. psutil's may be a second off."""
+    fields, uptime = _status(pid), files.read("/proc/uptime").split()
     if sys.platform == "win32" or not (fields and uptime):
-        return 0
-    age = float(uptime[0]) - int(fields[_START]) / os.sysconf("SC_CLK_TCK")
-    return time.time() - age - _UPTIME_STEP
+        return None
+    return float(uptime[0]) - int(fields[_START]) / os.sysconf("SC_CLK_TCK")
+
+
+def own_start() -> float:
+    """The time at which this process began, or 0 if unknown."""
+    seconds = age("self")
+    return 0 if seconds is None else time.time() - seconds - _UPTIME_STEP
 
 
 def in_group(group: int) -> Iterator[int]:
@@ -87,7 +105,15 @@ def in_group(group: int) -> Iterator[int]:
 
 
 def ignored_signals(pid: int) -> set[int]:
-    bits = int(fields[_IGNORED_SIGNALS]) if (fields := _status(pid)) else 0
+    return _signals(pid, _IGNORED_SIGNALS)
+
+
+def own_caught_signals() -> set[int]:
+    return _signals("self", _CAUGHT_SIGNALS)
+
+
+def _signals(pid: int | str, field: int) -> set[int]:
+    bits = int(fields[field]) if (fields := _status(pid)) else 0
     return {number for number in range(1, 32) if bits >> (number - 1) & 1}
 
 

@@ -1,6 +1,7 @@
 """Whose a process is and what it runs, for tables and messages. Other containers are hidden."""
 
 import os
+import sys
 from contextlib import suppress
 from typing import Any, cast
 
@@ -11,6 +12,23 @@ _OPTIONS_WITH_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")  # Python's.
 
 def user(pid: int) -> str | None:
     return cast(str | None, _ask(pid, "username"))
+
+
+def uid(pid: int | None) -> int | None:
+    found = _ask(pid, "uids") if pid and sys.platform != "win32" else None
+    return cast(int, found.effective) if found else None
+
+
+def name_of(uid: int | None) -> str | None:
+    """Windows has no such numbers."""
+    if sys.platform == "win32" or uid is None:
+        return None
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except (KeyError, OverflowError):
+        return str(uid)
 
 
 def command(pid: int) -> str | None:
@@ -45,11 +63,15 @@ def script_in(words: list[str]) -> str | None:
     return None
 
 
-def describe(pid: int, *, with_pid: bool = True) -> str:
+def describe(pid: int | None, uid: int | None = None, *, with_pid: bool = True) -> str:
+    """`uid` names the user of a process that is hidden."""
+    if pid is None:
+        return printable(name_of(uid) or "a job in another container")
     if (owner := user(pid)) is None:
-        return f"pid {pid}"
+        return printable(f"{name} (pid {pid})") if (name := name_of(uid)) else f"pid {pid}"
     job = job_in(words := arguments(pid))
     program = script_in(job) or (command(pid) if job is words else os.path.basename(job[0]))
+    program = "a hold" if program == "_keeper" else program  # No other keeper is ever named.
     details = ", ".join(filter(None, (program, f"pid {pid}" if with_pid else None)))
     return printable(f"{owner} ({details})" if details else owner)
 

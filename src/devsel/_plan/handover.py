@@ -25,12 +25,14 @@ class Launch(NamedTuple):
     variables: the plan's part of that, for one that runs already.
     fds:       descriptors that keep the devices claimed for as long as the process has them.
     cpus:      those to run on, or None to leave that as it is.
+    tag:       what it must bear before it starts a child, or None if it has no locks.
     """
 
     env: dict[str, str]
     variables: Changes
     fds: tuple[int, ...]
     cpus: frozenset[int] | None
+    tag: int | None
 
     def env_alone(self) -> dict[str, str]:
         """For a child that somebody else starts. A Python binds itself, by a note."""
@@ -43,7 +45,8 @@ class Launch(NamedTuple):
 def launch(plan: Plan, env: Environment, settings: Settings, fds: Iterable[int] = ()) -> Launch:
     variables = variables_for(plan)
     whole = with_changes(env, with_the_paths(variables, env))
-    return Launch(whole, variables, tuple(fds), cpus_for(plan, settings))
+    fds = tuple(fds)
+    return Launch(whole, variables, fds, cpus_for(plan, settings), plan.tag if fds else None)
 
 
 def variables_for(plan: Plan) -> Changes:
@@ -53,6 +56,7 @@ def variables_for(plan: Plan) -> Changes:
         **plan.backend_variables,
         **plan.changes,
         notes.LEASES: ",".join(plan.leases) or None,
+        **({} if plan.locks is None else {notes.LOCKS: plan.locks or None}),
         notes.RECORD: codec.pack(record.encode(plan)),
         notes.CAP: plan.cap,
         **(guarding(plan) | apptainer.copies_for(plan) if plan.hides else {}),

@@ -37,6 +37,9 @@ class Plan(NamedTuple):
     changes:           what `Selection.changes` and `devsel env` show: those that the plan sets or
                        alters, and the `child_selector`.
     leases:            the claims that the devices lie inside, outermost first. See `_claims`.
+    locks:             the note for a child that lacks the descriptors of its own locks. It is
+                       None if that is unknown, and empty if there are none.
+    tag:               what the processes of its job bear. See `_os.tags`.
     job:               the scheduler's job and step in which it was made, as `Scope.ids`.
     before:            the backends' variables before any selection, for a new job to restore.
     reserved:          the bytes that are reserved on each device, or the least if they differ.
@@ -54,6 +57,8 @@ class Plan(NamedTuple):
     layer: Hiding
     leases: tuple[str, ...]
     owner: Owner
+    locks: str | None = None
+    tag: int = 0
     job: str = ""
     before: Mapping[str, str | None] = {}
     reserved: int | None = None

@@ -10,7 +10,7 @@ from devsel._os.environ import Changes, Environment
 from devsel._plan import apptainer, handover
 from devsel._plan.plan import Plan
 from devsel._process.reused import retire_idle_workers
-from devsel._process.state import State, commit
+from devsel._process.state import State, begin_job, commit
 from devsel._resolver.acquire import acquire
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request, Wanted
@@ -31,7 +31,7 @@ def apply(request: Request, state: State, machine: Machine, call: "UseCall | Non
         else:
             after = state.chosen(plan, claim, variables, env)
         _report.warn([*grant.warnings, *_warnings(plan, state, machine)])
-        claim.survive_exec()  # For a respawn, or an exec of the program's own.
+        claim.bequeath()  # For a respawn too.
         why_too_late = _why_too_late(plan, machine)
         _visit.leave()  # It takes time, in which a signal may still end this call.
         if why_too_late:
@@ -45,6 +45,7 @@ def apply(request: Request, state: State, machine: Machine, call: "UseCall | Non
         backends = machine.inventory.involved(plan.devices) if plan.hides or plan.changes else []
         interrupts.check()
     commit(after, variables, cpus=cpus, in_time_for=backends)  # The state now owns the claim.
+    begin_job(after, grant)
     if _moves(plan, machine):
         retire_idle_workers()
     return plan

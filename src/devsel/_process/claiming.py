@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from _devsel_hook.interrupts import Deferral
 from devsel._os.environ import indivisible
+from devsel._process import blocks
 from devsel._process.others import grant_for_others
 from devsel._resolver.acquire import Grant
 from devsel._resolver.request import Request
@@ -26,6 +27,7 @@ class Claiming:
                 grant = grant_for_others(self._request())
                 with indivisible:
                     self._running.append((caller, grant))
+                    blocks.enter(grant.claim)
                 has_begun = True
             return Selection(grant.plan)
         except BaseException:  # Python will not call `__exit__`.
@@ -48,6 +50,7 @@ class Claiming:
         with indivisible:
             block = max(reversed(self._running), key=lambda block: caller.closeness(block[0]))
             self._running = [other for other in self._running if other is not block]
+            blocks.leave(block[1].claim)
         block[1].release()
 
 

@@ -8,6 +8,7 @@ from _devsel_hook import notes
 from _devsel_hook.notes import Scope
 from devsel import _report
 from devsel._cluster.grants import by_a_scheduler
+from devsel._config.settings import BUDGET
 from devsel._device import shown
 from devsel._frameworks import cap
 from devsel._os.environ import Changes, Environment, with_changes
@@ -24,6 +25,8 @@ from devsel.backends._registry import INSTALLED
 _NOTES = (
     notes.RECORD,
     notes.LEASES,
+    notes.LOCKS,
+    *BUDGET,
     notes.CALLS,
     notes.GUARD,
     notes.MOVED,

@@ -20,7 +20,7 @@ from devsel._os.environ import AT_IMPORT, Changes, starting_environment, with_ch
 from devsel._plan import codec, handover, record
 from devsel._plan.codec import checked, checked_changes, optional
 from devsel._process import beginning, hazards
-from devsel._process.state import State, commit, snapshot
+from devsel._process.state import State, begin_job, commit, snapshot
 from devsel._resolver.acquire import Grant
 from devsel._text import flush_output, say
 
@@ -34,7 +34,11 @@ def respawn(state: State, variables: Changes, why: str, grant: Grant) -> NoRetur
     interrupts.check()
     say(f"{_report.call_site()}: {why}; restarting for '{selector}', so earlier code runs again")
     grant.log()
-    _execute_again(variables | {notes.RESPAWN: codec.pack(_encode(state))})
+    begin_job(state, grant)
+    try:
+        _execute_again(variables | {notes.RESPAWN: codec.pack(_encode(state))})
+    finally:
+        grant.release()
 
 
 def resume() -> None:
@@ -88,6 +92,7 @@ def _encode(state: State) -> dict[str, object]:
         "pid": os.getpid(),
         "has_chosen": state.has_chosen,
         "baseline": dict(state.baseline),
+        "outer_tag": state.outer_tag,
         "child_selector": state.child_selector,
         "claim_of_use": state.claim_of_use.stored() if state.claim_of_use else None,
         "lifelong_claims": [claim.stored() for claim in state.lifelong_claims],
@@ -100,6 +105,7 @@ def _decode(note: dict[Any, Any]) -> State | None:
     return State(
         has_chosen=checked(note["has_chosen"], bool),
         baseline=checked_changes(note["baseline"]),
+        outer_tag=optional(note["outer_tag"], int),
         child_selector=optional(note["child_selector"], str),
         claim_of_use=None if note["claim_of_use"] is None else Claim.restored(note["claim_of_use"]),
         lifelong_claims=tuple(map(Claim.restored, note["lifelong_claims"])),

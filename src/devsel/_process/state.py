@@ -7,11 +7,13 @@ from typing import NamedTuple, TypeAlias
 
 from _devsel_hook import children, guard, interrupts, notes
 from devsel._claims.claim import Claim
-from devsel._os import topology
+from devsel._os import tags, topology
 from devsel._os.environ import Changes, Environment, indivisible, no_commits
 from devsel._plan import handover
 from devsel._plan.plan import Plan
 from devsel._plan.record import confirmed_plan, holds_in
+from devsel._process import blocks
+from devsel._resolver.acquire import Grant
 from devsel._resolver.machine import Machine
 from devsel._text import is_blank
 from devsel.backends import _runtimes
@@ -31,6 +33,7 @@ class State(NamedTuple):
     plan:            the last one that was applied or found here. It may no longer hold.
     baseline:        the variables as they were before the first use() wrote to them.
     claim_of_use:    the claim of the last use(), which the next use() replaces.
+    outer_tag:       what this process bore before its first use(). See `_os.tags`.
     lifelong_claims: the claims on the allocation, which end with the process.
     child_selector:  the DEVSEL that is meant for this process's ranks, and not for itself.
     calls:           the use() calls that have returned.
@@ -41,6 +44,7 @@ class State(NamedTuple):
     plan: Plan | None = None
     baseline: Mapping[str, str | None] = {}
     claim_of_use: Claim | None = None
+    outer_tag: int | None = None
     lifelong_claims: tuple[Claim, ...] = ()
     child_selector: str | None = None
     calls: Mapping[CallKey, list[tuple[str, str]]] = {}
@@ -59,7 +63,13 @@ class State(NamedTuple):
         return confirmed_plan(INSTALLED, env)
 
     def machine(self, env: Environment, command: Sequence[str] | None = None) -> Machine:
-        return Machine(env, baseline=self.baseline, claim_of_use=self.claim_of_use, command=command)
+        return Machine(
+            env,
+            baseline=self.baseline,
+            claim_of_use=self.claim_of_use,
+            enclosing=blocks.of_this_thread(),
+            command=command,
+        )
 
     def pending_selector(self, env: Environment) -> str | None:
         """A DEVSEL that this process has still to apply."""
@@ -82,6 +92,7 @@ class State(NamedTuple):
             plan=plan,
             baseline={**overwritten, **self.baseline},
             claim_of_use=claim,
+            outer_tag=self.outer_tag if self.has_chosen else tags.of(os.getpid()),
             child_selector=variables["DEVSEL"],
         )
 
@@ -139,13 +150,19 @@ def commit(
             _runtimes.settle(in_time_for, os.environ.copy())
         replaced, _this().state = _this().state.claim_of_use, state
         if replaced and replaced is not state.claim_of_use:
-            replaced.release()
+            replaced.end(successor=state.claim_of_use)
     topology.bind(cpus)
     _runtimes.tell_jax(variables)
     if variables.get(notes.CAP):
         from _devsel_hook import cap
 
         cap.start()
+
+
+def begin_job(state: State, grant: Grant) -> None:
+    """Leave the job of an earlier use(), and become the first process of a new one."""
+    tags.put(os.getpid(), state.outer_tag)
+    grant.note_start(grant.plan, os.getpid())
 
 
 class Turn:

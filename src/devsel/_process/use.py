@@ -70,7 +70,7 @@ def _join_parents_claim(
         ):
             claim = ledger.join([d for d in plan.devices if d.backend != "cpu"])
     if claim:
-        claim.survive_exec()
+        claim.bequeath()
     return claim or Claim()
 
 
@@ -121,5 +121,5 @@ def _must_resolve_again(state: State, in_force: Plan, request: Request, rank: Ra
     if owner.has_pick and owner.rank_tag != (rank.tag if rank else None):
         return True
     if request.wanted.source and request.wanted.source.leases:
-        return request.wanted.source.leases != in_force.leases
+        return not set(request.wanted.source.leases) <= set(in_force.leases)
     return repeats_an_unclaimed_pick(state, in_force, request)

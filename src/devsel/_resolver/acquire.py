@@ -5,14 +5,16 @@ from contextlib import closing
 
 from devsel import _report
 from devsel._claims.claim import Claim
+from devsel._claims.lease import Lease
 from devsel._cluster.ranks import Rank
 from devsel._device import Device, by_backend
 from devsel._errors import NoDeviceError
-from devsel._os.environ import environment
+from devsel._keeper import start as keeper
+from devsel._os.environ import Environment, environment
 from devsel._plan import handover
 from devsel._plan.handover import Launch
 from devsel._plan.plan import Plan
-from devsel._resolver import advice
+from devsel._resolver import advice, naming
 from devsel._resolver.attempt import Busy, Failure, Met
 from devsel._resolver.machine import Machine
 from devsel._resolver.picker import Picker
@@ -20,6 +22,7 @@ from devsel._resolver.planning import plans_for
 from devsel._resolver.request import Request
 from devsel._selector.match import refuse_overlap
 from devsel._selector.terms import CPU_OF_AUTO, Choice, Selector, Term
+from devsel._text import say
 from devsel.backends import _visit
 from devsel.backends._visit import Visit
 
@@ -29,6 +32,7 @@ class Grant:
 
     plans:       one for each worker, or else just one.
     passed_over: the earlier choices of the selector, which could not be met.
+    env:         the environment in which the devices were numbered.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class Grant:
         rank: Rank | None,
         passed_over: list[Failure],
         warnings: list[str],
+        env: Environment,
     ) -> None:
         self.plans = plans
         self.request = request
@@ -48,6 +53,7 @@ class Grant:
         self.rank = rank
         self.passed_over = passed_over
         self.warnings = warnings
+        self.env = env
 
     @property
     def plan(self) -> Plan:
@@ -61,18 +67,27 @@ class Grant:
         asked = "worker" if self.request.beneficiary == "a worker" else self.selector
         for plan in self.plans:
             _report.log(plan.log_line(asked, self.rank), is_verbose=self.request.settings.verbose)
+        for remark in self.met.remarks:
+            say(remark)
 
     def launch(self, plan: Plan) -> Launch:
         """What a process needs to run under one of the plans, given the present environment."""
-        fds = self.claim.descriptors_for_child(plan.devices)
+        fds = self._part_for(plan).numbers
         return handover.launch(plan, environment(), self.request.settings, fds)
 
     def note_start(self, plan: Plan, pid: int) -> None:
-        """Say which worker runs under a plan, so that its memory counts as its reservation's."""
-        self.claim.name_worker(plan.leases, pid)
+        """Have a keeper follow the job that begins with this process, under one of the plans."""
+        part = self._part_for(plan)
+        # Of the reservations, the job's own one counts, or else that of the hold that it runs in.
+        leases = (*self.met.holds, *(lock.lease for lock in part.locks))
+        innermost: dict[str, Lease] = {lease.key: lease for lease in leases if lease.entry}
+        keeper.follow(pid, plan.tag, part, [*map(str, innermost.values())], self.env)
 
     def release(self) -> None:
-        self.claim.release()
+        self.claim.end()
+
+    def _part_for(self, plan: Plan) -> Claim:
+        return self.claim.part_for(plan.leases, plan.devices if plan.hides else None)
 
 
 def acquire(request: Request, machine: Machine) -> Grant:
@@ -84,7 +99,9 @@ def acquire(request: Request, machine: Machine) -> Grant:
             _take_over_earlier_locks(met, request, machine)
             plans = plans_for(selector, met, request, machine)
             warnings = list(advice.warnings_about(selector, met, passed_over, rank, machine))
-        return Grant(plans, request, selector, met, rank, passed_over, warnings)
+        return Grant(
+            plans, request, selector, met, rank, passed_over, warnings, machine.numbering_env
+        )
 
 
 def find_devices(request: Request, machine: Machine) -> list[Device]:
@@ -101,12 +118,16 @@ def _meet(selector: Selector, request: Request, machine: Machine) -> tuple[Met, 
         if not met and _busy_among(failures):
             from devsel._resolver.waiting import Wait
 
-            with closing(Wait(selector, request, machine)) as wait:
+            with closing(Wait(selector, picker, request, machine)) as wait:
                 while not met and (busy := _busy_among(failures)):
                     _visit.leave()
-                    wait.for_a_change(busy, picker.ledger)
+                    wait.for_a_change(busy)
                     machine.forget()
                     met, failures = _attempt_each(choices, picker, request, machine)
+        if met:
+            with met.claim.released_on_error():
+                picker.leave_the_queue()
+                naming.be_seen(met, picker, request, machine)
     if met is None:
         raise advice.no_device_error(selector, failures, machine)
     return met, failures

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from devsel._claims.claim import Claim
+from devsel._claims.lease import Lease
 from devsel._claims.ledger import Want
 from devsel._cluster.ranks import Rank
 from devsel._device import Device, Obstacle
 from devsel._errors import NoDeviceError
 from devsel._selector.match import Match, Verdict
+from devsel._selector.pick import Prospect
 from devsel._selector.terms import Choice
 
 if TYPE_CHECKING:
@@ -19,6 +21,9 @@ class Met:
     """Every term has its devices. Whoever gets this owns `claim`, which may have no locks.
 
     reserved: the bytes that a `reserve=` term has come to, for each job on each of its devices.
+    users:    the other processes that run on each device that has been measured.
+    holds:    the leases of the user's holds that the devices lie inside.
+    remarks:  lines for the user that are no warnings, and so can never become errors.
     """
 
     def __init__(
@@ -30,6 +35,9 @@ class Met:
         self.verdicts = verdicts
         self.warnings = list(warnings)
         self.reserved = reserved
+        self.users: dict[Device, list[int]] = {}
+        self.holds: list[Lease] = []
+        self.remarks: list[str] = []
         self.claim = Claim()
 
     def devices(self, rank: Rank | None) -> list[Device]:
@@ -51,10 +59,11 @@ class Busy:
     """The devices exist, but too few are free now. It holds all that a waiter needs to know.
 
     awaited:          the matches of the terms for which a waiter queues.
-    wanted:           the devices to queue for.
+    prospects:        the devices to queue for.
     kept_by_this_job: the devices on which this job's own claim or reservation is in the way.
     reasons:          what each candidate was found to be, in words.
     obstacles:        the devices that a claim or an earlier waiter keeps.
+    shared:           those that other jobs have selected without a claim, if that is in the way.
     rooms:            the room on each candidate of a `reserve=` term.
     users:            the other processes that run on each candidate.
     """
@@ -62,18 +71,20 @@ class Busy:
     def __init__(
         self,
         awaited: list[Match],
-        wanted: set[Device],
+        prospects: dict[Device, Prospect],
         kept_by_this_job: set[Device],
         reasons: dict[Device, str],
         obstacles: dict[Device, Obstacle],
+        shared: set[Device],
         rooms: dict[Device, "Room"],
         users: dict[Device, list[int]],
     ) -> None:
         self.awaited = awaited
-        self.wanted = wanted
+        self.prospects = prospects
         self.kept_by_this_job = kept_by_this_job
         self.reasons = reasons
         self.obstacles = obstacles
+        self.shared = shared
         self.rooms = rooms
         self.users = users
 
@@ -83,17 +94,6 @@ class Busy:
 
     def want(self, device: Device) -> Want:
         return Want(device, "reservation" if device in self.rooms else "claim")
-
-    @property
-    def wants(self) -> list[Want]:
-        return list(map(self.want, self.wanted))
-
-
-def least_room_of_use(busy: list[Busy]) -> int | None:
-    """Smaller room may go to later jobs. None unless it needs at most half of every device."""
-    rooms = [each.rooms.get(device) for each in busy for device in each.wanted]
-    needs = [room.needed for room in rooms if room and room.needed <= room.most / 2]
-    return min(needs, default=None) if len(needs) == len(rooms) else None
 
 
 # An error means that the allocation can never meet the choice, so waiting would not help.

@@ -5,8 +5,11 @@ from functools import cached_property
 
 from _devsel_hook import notes
 from devsel._claims.claim import Claim
+from devsel._claims.holds import Hold, own_holds
+from devsel._claims.lease import Lease, enclosing_keys, lock_key
 from devsel._claims.ledger import Ledger
 from devsel._cluster.ranks import Rank, local_rank
+from devsel._device import Device
 from devsel._errors import NoDeviceError, SelectorError
 from devsel._os.environ import Environment, with_changes
 from devsel._plan import codec
@@ -16,7 +19,7 @@ from devsel._resolver.granted import Bounds
 from devsel._resolver.inventory import Inventory
 from devsel._resolver.preferences import Preferences
 from devsel._resolver.request import Request
-from devsel._selector.match import Match, match_term
+from devsel._selector.match import Match, is_nested, match_term
 from devsel._selector.terms import Term
 from devsel.backends import _torch
 from devsel.backends._registry import INSTALLED, Backends
@@ -33,6 +36,7 @@ class Machine:
     inventory:     the devices that `numbering_env` shows. They are called the allocation.
     inherited:     the plan with which DEVSEL or a parent made that allocation, if one did.
     claim_of_use:  the claim of this process's last use().
+    enclosing:     the claims of the `with` blocks that the calling thread is in.
     command:       the one that is to run, which is empty if unknown. None for this very Python.
     """
 
@@ -43,6 +47,7 @@ class Machine:
         *,
         baseline: Mapping[str, str | None] | None = None,
         claim_of_use: Claim | None = None,
+        enclosing: Sequence[Claim] = (),
         command: Sequence[str] | None = None,
     ) -> None:
         self.backends = backends
@@ -55,7 +60,9 @@ class Machine:
         self.inherited = confirmed_plan(backends, self.numbering_env)
         self.rank = _owning(self.inherited, local_rank(self.numbering_env))
         self.claim_of_use = claim_of_use
+        self.enclosing = enclosing
         self.command = command
+        self._holds: list[Hold] | None = None
 
     @cached_property
     def torch(self) -> _torch.Build | None:
@@ -75,7 +82,7 @@ class Machine:
 
     def forget(self) -> None:
         """After a wait, the devices have to be listed and the configuration read again."""
-        self.preferences_if_read = None
+        self.preferences_if_read = self._holds = None
         self.inventory.forget()
 
     def preferences(self) -> Preferences:
@@ -108,13 +115,15 @@ class Machine:
         if not self.inventory.of(name):
             raise NoDeviceError(f"there is no {name} device")
         self.inventory.refuse_shifted_numbers(term, name)
+        held = self._held(name) if term.is_held else []
         if preferences is None:
-            return match_term(term, self.inventory.of(name), with_spares=with_spares)
+            return match_term(term, self.inventory.of(name), with_spares=with_spares, held=held)
         return match_term(
             term,
             self.inventory.of(name),
             with_spares=with_spares,
             members=preferences.members(named_set, name) if named_set else None,
+            held=held,
             barred=preferences.barred(term, name) if term.leaves_the_choice else {},
             last_resorts=preferences.last_resorts(name) if term.leaves_the_choice else {},
         )
@@ -125,6 +134,27 @@ class Machine:
         except (NoDeviceError, SelectorError):
             return False
         return True
+
+    # The user's holds
+
+    def holds(self) -> list[Hold]:
+        if self._holds is None:
+            self._holds = own_holds(self.numbering_env)
+        return self._holds
+
+    def leases_of_hold(self, device: Device) -> list[Lease]:
+        """Of several reservations on one device, a job gets the largest."""
+        holds = (hold for hold in self.holds() if hold.key in enclosing_keys(device))
+        return max(holds, key=lambda hold: hold.size).leases
+
+    def _held(self, name: str) -> list[Device]:
+        """A mask may show only the tiles of a card that is held."""
+        keys = {hold.key for hold in self.holds()}
+        return [
+            device
+            for device in self.inventory.of(name)
+            if keys & ({lock_key(device)} if is_nested(device) else enclosing_keys(device))
+        ]
 
     # This process's place on it
 
@@ -142,10 +172,13 @@ class Machine:
         return self.claim_of_use if request.beneficiary == "this process" else None
 
     def open_ledger(self, request: Request) -> Ledger:
+        """The devices that this process has named are as free for it as they were before."""
+        locks = self.claim_of_use.locks if self.claim_of_use else []
+        shares = [str(lock.lease) for lock in locks if lock.lease.tenure == "share"]
         return Ledger(
             self.numbering_env,
             create=not request.only_looks,
-            leases=self.leases_for(request),
+            leases=[*self.leases_for(request), *shares],
             reusable=self.claim_replaced_by(request),
         )
 

@@ -1,34 +1,41 @@
 """Taking devices for a choice: measure them, look at the claims, pick, and lock."""
 
+import math
 import sys
 import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from _devsel_hook.interrupts import Waiting
 from devsel._claims.claim import Claim
-from devsel._claims.ledger import Ledger, Standing, Want, obstacles_in
+from devsel._claims.lease import Lease
+from devsel._claims.ledger import Ledger, Want
+from devsel._claims.standing import Standing, obstacles_in
 from devsel._device import Device, by_backend
-from devsel._errors import DevselError, NoDeviceError
+from devsel._errors import BusyError, DevselError, NoDeviceError
 from devsel._os import processes
 from devsel._os.topology import numa_node
-from devsel._resolver.attempt import Busy, Met, least_room_of_use, share_of
+from devsel._resolver.attempt import Busy, Met, share_of
+from devsel._resolver.keeping import Keeping
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request
 from devsel._selector.match import Match, Verdict
 from devsel._selector.pick import (
     Facts,
+    Prospect,
     could_be_met,
     in_order_of_preference,
     is_idle,
     is_worth_waiting_for,
     objection_to,
     pick,
+    prospect_of,
     takes_the_first_idle,
 )
 from devsel._selector.terms import Selector, Term
-from devsel._text import counted, listed
+from devsel._text import counted, listed, quoted
 
 if TYPE_CHECKING:
     from devsel._resolver.reserving import Reserving
@@ -42,12 +49,14 @@ class Picker:
 
     def __init__(self, selector: Selector, request: Request, machine: Machine) -> None:
         self.ledger: Ledger | None = None
+        self.keeping = Keeping()
         self._selector = selector
         self._request = request
         self._machine = machine
         self._facts = Facts(processes.own_pids(), may_share=request.locking != "required")
         self._standings: dict[Device, Standing] = {}  # As of the last look.
         self._warnings: list[str] = []
+        self._settled_at = 0.0
 
     @cached_property
     def _reserving(self) -> "Reserving":
@@ -64,6 +73,8 @@ class Picker:
         lockable = list(filter(self._is_lockable, matches))
         if lockable:
             self._open_ledger(lockable)
+        if self.ledger:
+            self.ledger.view.enter(self._holds([(m, m.candidates) for m in matches]))
         self._facts.unmeasured = {d for m in matches if m.term.needs_load for d in m.candidates}
         for match in matches:
             # `explain` gives a reason for every device.
@@ -71,12 +82,32 @@ class Picker:
                 self._measure_until_one_will_do(match)
             else:
                 self._measure(match, match.candidates)
+        self._settled_at = time.monotonic() + _SETTLING
         result = self._pick_and_lock(matches, lockable)
-        if isinstance(result, Busy) and self._facts.unmeasured:  # Another job has been quicker.
+        is_waiting = self.ledger and self.ledger.queue.has_joined
+        # Another job has been quicker, or one has ended so lately that its keeper is still there.
+        if isinstance(result, Busy) and (self._facts.unmeasured or not is_waiting):
+            if self.ledger and not is_waiting:
+                self.ledger.outwait_keepers([d for match in lockable for d in match.candidates])
             for match in matches:
                 self._measure(match, self._facts.unmeasured.intersection(match.candidates))
             result = self._pick_and_lock(matches, lockable)
         return result
+
+    def open_ledger_if_possible(self) -> Ledger | None:
+        with suppress(DevselError):
+            self.ledger = self.ledger or self._machine.open_ledger(self._request)
+        return self.ledger
+
+    def leave_the_queue(self) -> None:
+        """Raise if the job's user has cancelled it first."""
+        if self.ledger and self.ledger.queue.leave():
+            raise BusyError(f"the wait for {quoted(str(self._selector))} was cancelled.")
+
+    def _holds(self, devices: list[tuple[Match, list[Device]]]) -> list[Lease]:
+        """Only a term that says `held` gets inside the user's holds."""
+        held = (device for match, own in devices if match.term.is_held for device in own)
+        return [lease for device in held for lease in self._machine.leases_of_hold(device)]
 
     def _is_lockable(self, match: Match) -> bool:
         return match.backend != "cpu" and bool(self._request.locking_of(match.term))
@@ -102,7 +133,8 @@ class Picker:
     def _measure_until_one_will_do(self, match: Match) -> None:
         facts = self._facts
         self._look([match] if self._is_lockable(match) else [])
-        unclaimed_first = sorted(in_order_of_preference(match), key=facts.obstacles.__contains__)
+        taken = facts.shared.union(facts.obstacles)
+        unclaimed_first = sorted(in_order_of_preference(match), key=taken.__contains__)
         for device, load in self._machine.inventory.measure(unclaimed_first):
             facts.note({device: load})
             if objection_to(device, match, facts) is None:
@@ -130,8 +162,7 @@ class Picker:
         """Measure again for a moment, while only a job that may have ended is in the way."""
         # Where `free` has stopped measuring, it has found its device.
         matches = [m for m in matches if self._facts.unmeasured.isdisjoint(m.candidates)]
-        deadline = time.monotonic() + _SETTLING
-        while time.monotonic() < deadline:
+        while time.monotonic() < self._settled_at:
             fading = {d for match in matches for d in match.candidates if self._may_be_fading(d)}
             if fading:
                 self._look(lockable)
@@ -146,8 +177,10 @@ class Picker:
 
     def _keep_a_place(self, matches: list[Match], ledger: Ledger) -> None:
         """Without one, later jobs would pass a job that is about to wait."""
-        if not ledger.queue.stay() and isinstance(busy := self._pick(matches), Busy) and busy.wants:
-            ledger.stand_in_queue(busy.wants, str(self._selector), least_room_of_use([busy]))
+        if ledger.queue.has_joined:
+            ledger.queue.stay()
+        elif isinstance(busy := self._pick(matches), Busy) and busy.prospects:
+            ledger.stand_in_queue(self.keeping.demand([busy]), str(self._selector))
 
     def _may_be_fading(self, device: Device) -> bool:
         """Whether the device has a load that no living process explains."""
@@ -158,7 +191,7 @@ class Picker:
     def _would_gain(self, match: Match, fading: set[Device]) -> bool:
         """Whether the term lacks devices that it could take if their load faded."""
         candidates = fading.intersection(match.candidates)
-        if not (unclaimed := candidates.difference(self._facts.obstacles)):
+        if not (unclaimed := candidates.difference(self._facts.obstacles, self._facts.shared)):
             return False
         taken = pick(match, self._facts).taken
         return not taken or (match.most is None and not unclaimed.issubset(taken))
@@ -199,11 +232,12 @@ class Picker:
         for match in lockable:
             if match.term.amount:
                 facts.rooms |= self._reserving.find_rooms(match, match.term.amount, standings)
-        at_stake = {device: max(room.spare, room.needed) for device, room in facts.rooms.items()}
-        facts.obstacles = obstacles_in(standings, at_stake)
+        facts.obstacles = obstacles_in(standings, {d: r.at_stake for d, r in facts.rooms.items()})
+        facts.shared = {device for device, each in standings.items() if each.shares}
         facts.lock_faults = {d: str(each.fault) for d, each in standings.items() if each.fault}
         shareable = (d for match in lockable if match.term.pick == "best" for d in match.candidates)
-        facts.jobs = {d: standings[d].jobs for d in shareable if d in facts.obstacles}
+        taken = facts.shared.union(facts.obstacles)
+        facts.jobs = {d: len(standings[d].jobs) for d in shareable if d in taken}
 
     def _pick(self, matches: list[Match]) -> Met | Busy:
         verdicts = [self._verdict(match) for match in matches]
@@ -212,7 +246,10 @@ class Picker:
         rooms = self._facts.rooms
         reserved = {d: rooms[d].size for verdict in verdicts for d in verdict.taken if d in rooms}
         caveats = [caveat for verdict in verdicts for caveat in self._caveats(verdict)]
-        return Met(verdicts, self._warnings + caveats, reserved)
+        met = Met(verdicts, self._warnings + caveats, reserved)
+        met.users = {device: self._facts.other_pids(device) for device in self._facts.loads}
+        met.holds = self._holds([(verdict.match, verdict.taken) for verdict in verdicts])
+        return met
 
     def _caveats(self, verdict: Verdict) -> Iterator[str]:
         term = verdict.match.term
@@ -280,20 +317,37 @@ class Picker:
         candidates = [(match, device) for match in awaited for device in match.candidates]
         return Busy(
             awaited=awaited,
-            wanted={d for match, d in candidates if is_worth_waiting_for(match, d, facts)},
+            prospects={
+                device: self._prospect(device)
+                for verdict in verdicts
+                if verdict.match in awaited
+                # A term that could be met now needs no more than it would take.
+                for device in verdict.taken or verdict.match.candidates
+                if is_worth_waiting_for(verdict.match, device, facts)
+            },
             kept_by_this_job={d for _, d in candidates if self._is_kept_by_this_job(d)},
             reasons=reasons,
             obstacles=facts.obstacles,
+            shared={d for match, d in candidates if match.term.pick == "free"} & facts.shared,
             rooms=facts.rooms,
             users={device: facts.other_pids(device) for device in reasons},
         )
+
+    def _prospect(self, device: Device) -> Prospect:
+        jobs = self._standings[device].jobs if device in self._standings else {}
+        ages = (stamp.seconds_ago + 1 if stamp else math.inf for stamp in jobs.values())
+        return prospect_of(device, self._facts, len(jobs), max(ages, default=math.inf))
 
     def _is_kept_by_this_job(self, device: Device) -> bool:
         """Whether what is in the way is this job's own, and so outlasts any wait."""
         held = self._machine.claim_of_use or Claim()
         if held.overlaps(device, "claim") and not self._machine.claim_replaced_by(self._request):
             return True
-        if device in self._facts.rooms:
-            return False
+        blocks = Claim(lock for claim in self._machine.enclosing for lock in claim.locks)
+        if blocks.overlaps(device, "claim"):
+            return True
+        if room := self._facts.rooms.get(device):
+            own = sum(room.reservations.get(e.start, 0) for e in blocks.reservations_on(device))
+            return bool(own) and room.needed > room.most - own
         is_inside_one = device in self._standings and self._standings[device].parent
-        return bool(is_inside_one or held.overlaps(device, "reservation"))
+        return bool(is_inside_one) or any(c.overlaps(device, "reservation") for c in (held, blocks))

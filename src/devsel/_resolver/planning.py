@@ -6,9 +6,10 @@ from _devsel_hook import notes
 from _devsel_hook.notes import Scope
 from devsel._claims.lease import reserved_by
 from devsel._cluster.ranks import Rank
-from devsel._config.settings import Guard, Layer, Settings
+from devsel._config.settings import BUDGET, Guard, Layer, Settings
 from devsel._device import Device, by_backend
 from devsel._errors import NoDeviceError
+from devsel._os import tags
 from devsel._os.environ import Changes, Environment, is_writable, with_changes
 from devsel._plan import handover, record
 from devsel._plan.plan import Hiding, Owner, Plan
@@ -189,7 +190,9 @@ def _plan(
         for name, value in variables.items()
         if written.get(name) is not None or value != machine.current_env.get(name)
     }
-    leases = (*machine.leases_for(request), *met.claim.leases_of_job(job))
+    around = (*machine.leases_for(request), *map(str, met.holds))
+    leases = tuple(dict.fromkeys([*around, *met.claim.leases_of_job(job)]))
+    own = met.claim.part_for(leases, None if view.layer == "unhidden" else view.devices)
     torch_names = _torch_names(view, machine)
     # Each device's innermost reservation is a new one, or else an ancestor's.
     reserved = reserved_by(leases, view.devices)
@@ -204,6 +207,9 @@ def _plan(
         changes=changes | for_the_cap | for_children,
         layer=view.layer,
         leases=leases,
+        locks=own.note_for_children(machine.numbering_env)
+        or machine.numbering_env.get(notes.LOCKS, ""),
+        tag=tags.new(),
         reserved=min(reserved.values(), default=None),
         cap=note,
         owner=owner,
@@ -228,25 +234,27 @@ def _cap(
     request: Request,
     machine: Machine,
 ) -> tuple[Changes, str | None]:
-    """The cap's variables and its note. A reservation that is not new stays as capped as it was."""
+    """The cap's variables and its note. An inherited reservation stays as capped as it was."""
     env = machine.current_env
-    was_capped = notes.CAP in env or bool(request.wanted.source and request.wanted.source.cap)
-    if not (met.reserved or was_capped):
+    if not (reserved or notes.CAP in env or any(name in env for name in BUDGET)):
         return {}, None
     from devsel._frameworks import cap
 
-    if not (reserved and request.settings.cap):
-        return cap.taken_back_from(env), None
+    totals = {device: machine.inventory.memory_of(device) for device in reserved}
+    is_distributed = len(reserved) > 1 or machine.rank is not None
+    limits = cap.limits_for(reserved, is_distributed=is_distributed)
+    budget = cap.budget({} if request.only_looks and met.reserved else limits, totals, env)
+    was_capped = notes.CAP in env or bool(request.wanted.source and request.wanted.source.cap)
+    if not (reserved and request.settings.cap and (met.reserved or met.holds or was_capped)):
+        return cap.taken_back_from(env) | budget, None
     accelerators = [device for device in view.devices if device.backend != "cpu"]
     sees_no_other = view.layer != "unhidden" and len(reserved) == len(accelerators)
     names = dict(zip(view.devices, torch_names, strict=True))
-    totals = {device: machine.inventory.memory_of(device) for device in reserved}
-    is_distributed = len(reserved) > 1 or machine.rank is not None
     changes, note, warnings = cap.for_reservation(
-        reserved, totals, names, env, with_variables=sees_no_other, is_distributed=is_distributed
+        limits, totals, names, env, with_variables=sees_no_other
     )
     met.warnings += warnings
-    return changes, note
+    return changes | budget, note
 
 
 def _variables_for_jax(view: _View, owner: Owner, rank: Rank | None) -> Changes:

@@ -56,7 +56,7 @@ class Request(NamedTuple):
     settings: Settings
     only_looks: bool = False
     locking: Locking = None
-    beneficiary: Beneficiary = "its job"
+    beneficiary: Beneficiary = "a command"
     hide: bool = True
     devices_each: int | None = None
     jobs_per_device: int = 1

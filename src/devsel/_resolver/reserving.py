@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterable, Mapping
 
 from devsel._claims.book import MIB, Entry
-from devsel._claims.ledger import Standing, Want
+from devsel._claims.ledger import Want
 from devsel._claims.room import Admission, whole_mebibytes
+from devsel._claims.standing import Standing
 from devsel._device import Device, Load, Process, replace
 from devsel._errors import NoDeviceError
 from devsel._resolver.inventory import Inventory
@@ -97,6 +98,7 @@ class Reserving:
             reservations={entry.start: entry.size for entry in others},
             can_ever_fit=self._can_ever_fit.judge(device, needed <= most),
             is_worth_keeping=self._is_worth_keeping.judge(device, would_fit),
+            is_untouched=not others and is_idle(device, self._facts),
             is_held_now=bool(standing and standing.is_held_now),
         )
 

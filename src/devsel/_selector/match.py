@@ -75,6 +75,7 @@ def match_term(
     *,
     with_spares: bool = False,
     members: Sequence[Device] | None = None,
+    held: Sequence[Device] = (),
     barred: Mapping[Device, str] | None = None,
     last_resorts: Mapping[Device, str] | None = None,
 ) -> Match:
@@ -82,6 +83,7 @@ def match_term(
 
     with_spares: lets a term that names no device also have those in the state "spare".
     members:     the devices of the term's set, which need not all be among `devices`.
+    held:        the devices of the user's holds.
     barred:      the devices that the term must not have, each with the reason.
     """
     sieve = _Sieve(term, devices)
@@ -89,7 +91,11 @@ def match_term(
         sieve.retain_named(term.which)
     if members is not None:
         sieve.retain_members(members, f"not in @{term.set_name}", in_their_order=not term.which)
-    elif not term.which:
+    if term.is_held:
+        sieve.retain_members(held, "not held", in_their_order=not term.which)
+        if not sieve.left:
+            raise NoDeviceError("you hold no such device. Keep one with `devsel hold gpu:free`")
+    if not (term.which or term.is_held) and members is None:
         sieve.retain_listed(with_spares=with_spares or bool(term.pick or term.filters))
     in_vain = sieve.leave_out(term.left_out)
     sieve.drop_lost(is_error=bool(term.which) and not term.needs_load)

@@ -11,7 +11,8 @@ from devsel._text import printable, quoted
 _KEYS = ("not", *READERS, "reserve", "count")
 _SETTINGS = ", ".join(f"{key}=" for key in _KEYS)
 _ITEMS = (
-    f"a number, 0-3, 2.1, GPU-<uuid>, a PCI address, all, @set, {', '.join(PICKS)}, {_SETTINGS}"
+    f"a number, 0-3, 2.1, GPU-<uuid>, a PCI address, all, @set, held, "
+    f"{', '.join(PICKS)}, {_SETTINGS}"
 )
 _COMPARISONS = "<>!\u2264\u2265\u2260"
 
@@ -21,6 +22,7 @@ _SYNONYMS = {
     **dict.fromkeys(("capability", "compute_capability", "compute", "sm"), "cc"),
     **dict.fromkeys(("vram", "total_memory"), "total"),
     "architecture": "arch",
+    "hold": "held",
 }
 _ONLY_COMPARISON = {
     "cc": "Write one such as cc=8.0, which means at least that, or arch=sm_80 for just that.",
@@ -96,7 +98,10 @@ def unknown_item(span: Span) -> SelectorError:
     elif advice := _on_comparing(span.text):
         fix = advice
     else:
-        fix = _likely(span.text, (*BACKENDS, *PICKS, "all")) or f"An item is one of: {_ITEMS}."
+        fix = (
+            _likely(span.text, (*BACKENDS, *PICKS, "held", "all"))
+            or f"An item is one of: {_ITEMS}."
+        )
     return span.error(f"unknown word {quoted(span.text)}", fix)
 
 

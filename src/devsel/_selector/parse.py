@@ -78,7 +78,7 @@ def _split_head(
 ) -> tuple[str | None, Kind | None, Span | None]:
     """The backend, the kind and the item of `backend:kind:item`, where any may be missing."""
     word, rest = span.partition(":")
-    is_item = word.text in (*PICKS, "all") or _pci_address(span.text)
+    is_item = word.text in (*PICKS, "held", "all") or _pci_address(span.text)
     if is_item or not word.text.isidentifier():
         return None, None, span
     backend = ALIASES.get(word.text, word.text)
@@ -102,6 +102,7 @@ class _Items:
         self._which: list[Which] = []
         self._left_out: list[Which] = []
         self._set_name: str | None = None
+        self._is_held = False
         self._filters: list[Filter] = []
         self._pick: Pick | None = None
         self._amount: Amount | None = None
@@ -116,6 +117,7 @@ class _Items:
             which=tuple(self._which),
             left_out=tuple(self._left_out),
             set_name=self._set_name,
+            is_held=self._is_held,
             filters=tuple(self._filters),
             pick=self._pick,
             amount=self._amount,
@@ -141,6 +143,8 @@ class _Items:
             self._add_filter(key, value)
         elif pick := next((pick for pick in PICKS if pick == span.text), None):
             self._add_pick(pick, span)
+        elif span.text == "held":
+            self._is_held = True
         elif span.text in ("*", "all"):
             self._refuse_repeat("*", span)
         else:

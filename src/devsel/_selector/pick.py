@@ -1,11 +1,11 @@
 """Which of a term's candidates to take, given their load, with a reason for each."""
 
 from collections.abc import Container, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from devsel._device import Device, Load, Obstacle
 from devsel._selector.match import Match, Verdict, take_in_order
-from devsel._text import listed, size
+from devsel._text import size
 
 if TYPE_CHECKING:
     from devsel._selector.room import Room
@@ -14,7 +14,26 @@ IDLE_PERCENT = 10
 
 
 class Held(str):
-    """A reason that is about other jobs' locks, so that an error can add whose those are."""
+    """A reason that is about other jobs' locks, so that a message can add whose those are."""
+
+
+class Used(str):
+    """A reason that is about the processes on a device, so that a message can add whose."""
+
+
+class Prospect(NamedTuple):
+    """How near a device is to being of use to a waiter. The nearer ones sort first.
+
+    is_ready:     whether only the queue, or the lack of further devices, is in the way.
+    cannot_drain: whether it has a claim or only strangers, so that keeping it hastens nothing.
+    lack:         the bytes that a reservation lacks, or the number of jobs in a claim's way.
+    oldest_job:   the seconds for which that has run, or infinity if that is unknown.
+    """
+
+    is_ready: bool
+    cannot_drain: bool
+    lack: int
+    oldest_job: float
 
 
 class Facts:
@@ -28,7 +47,8 @@ class Facts:
         self.obstacles: dict[Device, Obstacle] = {}
         self.lock_faults: dict[Device, str] = {}  # Why each "unusable" lock file is so.
         self.rooms: dict[Device, Room] = {}  # Only where the request would reserve.
-        self.jobs: dict[Device, int] = {}  # How many jobs have picked each claimed device.
+        self.jobs: dict[Device, int] = {}  # How many jobs are on each claimed or shared device.
+        self.shared: set[Device] = set()  # Other jobs have selected these without a claim.
         self.links: dict[Device, set[str]] = {}
         self.numa_nodes: dict[Device, int | None] = {}
 
@@ -75,10 +95,17 @@ def pick(match: Match, facts: Facts) -> Verdict:
     for device, objection in objections.items():
         reasons[device] = objection or _merits(match, device, facts)
         if not objection and device in match.last_resorts:
-            reasons[device] += f", but {match.last_resorts[device]}"
+            reasons[device] = _after(match.last_resorts[device], reasons[device])
         elif taken and not objection and device not in taken:
-            reasons[device] += ", but others come first"
+            reasons[device] = _after("others come first", reasons[device])
     return Verdict(match, taken, reasons)
+
+
+def _after(drawback: str, merits: str) -> str:
+    """The names of users will follow a `Held` or a `Used`, so that has to stand last."""
+    if isinstance(merits, Held | Used):
+        return type(merits)(f"{drawback}; {merits}")
+    return f"{merits}, but {drawback}"
 
 
 def takes_the_first_idle(match: Match) -> bool:
@@ -112,6 +139,16 @@ def is_worth_waiting_for(match: Match, device: Device, facts: Facts) -> bool:
     return _activity(device, facts) is not None or _shortage(match, device, facts) is None
 
 
+def prospect_of(device: Device, facts: Facts, jobs: int, oldest_job: float) -> Prospect:
+    obstacle, room = facts.obstacles.get(device), facts.rooms.get(device)
+    if room:
+        lack, can_drain = room.needed - room.spare, bool(room.reservations)
+    else:
+        lack, can_drain = jobs or not is_idle(device, facts), obstacle == "reserved"
+    is_ready = lack <= 0 and obstacle in (None, "queued")
+    return Prospect(is_ready, not can_drain, lack, oldest_job)
+
+
 def is_idle(device: Device, facts: Facts) -> bool:
     return _activity(device, facts) is None
 
@@ -124,14 +161,15 @@ def objection_to(device: Device, match: Match, facts: Facts) -> str | None:
     if match.term.locking:
         if load.prohibited:
             return "its driver admits no job"
-        if load.exclusive and (others := facts.other_pids(device)):
-            return f"exclusive, and in use by pid {listed(others)}"
+        if load.exclusive and facts.other_pids(device):
+            return Used("exclusive, and in use")
     if room := facts.rooms.get(device):
         return _lack_of_room(room, device, facts) or _shortage(match, device, facts)
     if match.term.pick == "best" and not facts.may_share and device in facts.obstacles:
         return facts.obstacle_in_words(device)
     if match.term.pick == "free":
-        obstacle, activity = facts.obstacle_in_words(device), _activity(device, facts)
+        obstacle = facts.obstacle_in_words(device)
+        activity = Held("selected") if device in facts.shared else _activity(device, facts)
         if activity and facts.obstacles.get(device) == "queued":
             return activity  # Who runs there says more than who waits.
         if obstacle or activity:
@@ -151,17 +189,25 @@ def _lack_of_room(room: "Room", device: Device, facts: Facts) -> str | None:
 
 
 def _spread(devices: list[Device], facts: Facts) -> list[Device]:
-    """Those with the fewest jobs first, but the last idle one last, so that `free` finds one."""
+    """Those with the fewest jobs first, and then the last idle one, so that `free` finds one.
+
+    A job that has named its device has not said how much it will take, so those come last.
+    """
 
     def order(device: Device) -> tuple[bool, int, int]:
         room = facts.rooms[device]
         jobs = max(len(room.reservations), len(facts.other_pids(device)))
         return not room.is_held_now, jobs, -room.spare
 
-    ordered = sorted(devices, key=order)
+    shared = [d for d in devices if d in facts.shared and not facts.rooms[d].is_held_now]
+    ordered = sorted((device for device in devices if device not in shared), key=order)
     unheld = (d for d in ordered if not (facts.rooms[d].reservations or facts.rooms[d].is_held_now))
     last_idle = [device for device in unheld if is_idle(device, facts)][-1:]
-    return [device for device in ordered if device not in last_idle] + last_idle
+    return (
+        [device for device in ordered if device not in last_idle]
+        + last_idle
+        + sorted(shared, key=order)
+    )
 
 
 def _least_shared_first(device: Device, facts: Facts) -> tuple[int, int, int]:
@@ -172,8 +218,8 @@ def _least_shared_first(device: Device, facts: Facts) -> tuple[int, int, int]:
 def _activity(device: Device, facts: Facts) -> str | None:
     """Why the device is not idle, if it is not."""
     load = facts.load(device)
-    if others := facts.other_pids(device):
-        return f"in use by pid {listed(others)}"
+    if facts.other_pids(device):
+        return Used("in use")
     own = sum(process.memory or 0 for process in load.processes or ())
     if (used := load.used_memory) is not None and load.free_memory is not None:
         whole = device.total_memory or used + load.free_memory
@@ -192,8 +238,10 @@ def _shortage(match: Match, device: Device, facts: Facts) -> str | None:
 
 
 def _contention(device: Device, facts: Facts) -> int:
-    """2 if it is claimed or cannot be locked, 1 if it is kept idle for a waiter, and else 0."""
+    """2 if another job has it or it cannot be locked, 1 if it is kept idle for a waiter, or 0."""
     obstacle = facts.obstacles.get(device)
+    if device in facts.shared:
+        return 2
     if obstacle == "queued":
         return 0 if _activity(device, facts) else 1
     return 0 if obstacle is None else 2
@@ -208,11 +256,11 @@ def _merits(match: Match, device: Device, facts: Facts) -> str:
         words.append(room.in_words())
     else:
         words.append("free memory unknown" if free is None else f"{size(free)} free")
-    if match.term.pick == "best" and _contention(device, facts):
+    if match.term.pick == "best" and _contention(device, facts) and device in facts.obstacles:
         words.append(f"{facts.obstacle_in_words(device)}")
-    if others := facts.other_pids(device):
-        words.append(f"shared with pid {listed(others)}")
-    return ", ".join(words)
+    if facts.other_pids(device):
+        return Used(", ".join([*words, "in use"]))
+    return Held(", ".join([*words, "selected"])) if device in facts.shared else ", ".join(words)
 
 
 def _best_connected(devices: list[Device], count: int, facts: Facts) -> list[Device]:

@@ -21,7 +21,7 @@ BACKENDS = (*BUILT_IN, "gpu", "auto")
 
 PICKS: tuple[Pick, ...] = ("free", "best", "rank")
 
-RESERVED_WORDS = (*BACKENDS, *ALIASES, *PICKS, "all", "none")
+RESERVED_WORDS = (*BACKENDS, *ALIASES, *PICKS, "held", "all", "none")
 
 #: Words that people try in a selector, with the backend to suggest for each.
 MISNOMERS = {"nvidia": "cuda", "amd": "rocm", "intel": "xpu", "sycl": "xpu", "metal": "mps"}

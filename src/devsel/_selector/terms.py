@@ -35,6 +35,7 @@ class Term(NamedTuple):
 
     left_out:  what `not=` names.
     set_name:  the set of the configuration that `@` names.
+    is_held:   whether it means the devices of the user's own holds.
     amount:    comes with the pick "reserve", and with no other.
     how_many:  what `count=` says.
     from_auto: whether the term stands for the GPU half of `auto`.
@@ -45,6 +46,7 @@ class Term(NamedTuple):
     which: Sequence[Which] = ()
     left_out: Sequence[Which] = ()
     set_name: str | None = None
+    is_held: bool = False
     filters: "Sequence[Filter]" = ()
     pick: Pick | None = None
     amount: "Amount | None" = None
@@ -55,6 +57,7 @@ class Term(NamedTuple):
         items = [f"@{self.set_name}"] if self.set_name else []
         items += map(spell, self.which)
         items += (f"not={spell(which)}" for which in self.left_out)
+        items += ["held"] if self.is_held else []
         items += map(str, self.filters)
         if self.pick:
             items.append(f"{self.pick}={self.amount}" if self.amount else self.pick)
@@ -95,7 +98,14 @@ class Term(NamedTuple):
     def names_hardware(self) -> bool:
         """Whether it says which hardware it means, and does not merely count."""
         by_identity = any(isinstance(which, str) for which in (*self.which, *self.left_out))
-        return by_identity or bool(self.set_name) or any(f.names_hardware for f in self.filters)
+        is_listed = bool(self.set_name) or self.is_held
+        return by_identity or is_listed or any(f.names_hardware for f in self.filters)
+
+    @property
+    def narrows(self) -> bool:
+        """Whether it means certain devices, and not simply all that there are."""
+        is_limited = self.filters or self.is_held or (self.exact_count and self.pick != "rank")
+        return bool(self.which or self.left_out or self.set_name or is_limited)
 
 
 Choice: TypeAlias = tuple[Term, ...]  # Terms that must all be met, such as `cuda:0;xpu:1`.

@@ -46,7 +46,7 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
         scheduler_port: int = 0,
         dashboard_address: str = f"{_LOOPBACK}:0",
         worker_options: dict[str, Any] | None = None,
-        wait: float | None = None,
+        wait: float | str | None = None,
         layer: Layer | None = None,
     ) -> None:
         require_positive("threads_per_worker", threads_per_worker)

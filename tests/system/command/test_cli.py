@@ -85,6 +85,7 @@ def test_the_json_of_a_device(on):
         "utilization": 0,
         "processes": [{"pid": 4000003, "user": None, "command": None, "memory": 1200 << 20}],
         "claimed": True,
+        "kept": False,
         "reserved_memory": 0,
         "hidden_by": [],
         "avoided": False,

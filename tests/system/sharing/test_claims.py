@@ -8,7 +8,18 @@ from dataclasses import replace
 
 import pytest
 
-from jobs import WAIT, finish, holding, is_free, orphaning, waiters, waiting
+from jobs import (
+    USER,
+    WAIT,
+    WITHOUT_LOCKS,
+    finish,
+    holding,
+    is_free,
+    keepers,
+    orphaning,
+    waiters,
+    waiting,
+)
 from rig.host import next_value
 from rig.machines import BUSY, CUDA, IDLE, UUIDS, Machine
 from support import eventually
@@ -112,20 +123,6 @@ def test_a_claim_lasts_as_long_as_the_job(on, code):
     eventually(lambda: is_free(host, "cuda:3,free"))
 
 
-@pytest.mark.posix
-def test_a_forked_child_neither_keeps_nor_frees_its_parents_claim(on):
-    host = on("nvidia-idle")
-    script = host.script(
-        "import os, sys\nif os.fork() == 0: print('{}', flush=True)\nsys.stdin.read()"
-    )
-    job = host.start(sys.executable, script, env={"DEVSEL": "cuda:3,free"}, stdin=subprocess.PIPE)
-    next_value(job)
-    assert not is_free(host, "cuda:3,free")
-    job.kill()
-    job.wait()
-    assert is_free(host, "cuda:3,free")
-
-
 def test_children_compete_only_with_their_siblings(on):
     result = on("nvidia-idle").python(
         """
@@ -172,30 +169,11 @@ def test_a_card_that_is_still_in_use_stays_claimed(on, machine, code):
 
 
 @pytest.mark.posix
-def test_a_child_forked_after_a_respawn_keeps_no_claim(on):
-    host = on("nvidia-idle")
-    script = host.script("""
-        import os, time, devsel, witness
-        witness.seen()
-        devsel.use("cpu")
-        if os.fork() == 0:
-            witness.report()
-        time.sleep(600)
-    """)
-    job = host.start(sys.executable, script, env={"DEVSEL": "cuda:3,free"})
-    next_value(job)
-    assert not is_free(host, "cuda:3,free")
-    job.kill()
-    job.wait()
-    assert is_free(host, "cuda:3,free")
-
-
-@pytest.mark.posix
 def test_a_waiting_child_competes_with_all_once_its_parent_lets_go(on):
     host = on("nvidia-idle")
     code = "import os, sys, witness; witness.report(dict(os.environ)); sys.stdin.read()"
     parent = host.start(sys.executable, "-c", code, env={"DEVSEL": "3,free"}, stdin=subprocess.PIPE)
-    inherited = next_value(parent)
+    inherited = next_value(parent) | WITHOUT_LOCKS
     sibling = holding(host, "free", env=inherited)
     child = host.hold("free", env=inherited | WAIT)
     (ticket,) = eventually(lambda: waiters(host))
@@ -259,14 +237,14 @@ def test_a_childs_claim_keeps_outsiders_away_after_its_launcher_has_ended(on, ch
     eventually(lambda: is_free(host, "cuda:0,free"))
 
 
-def test_an_orphans_claim_on_a_tile_leaves_the_rest_of_the_card_free_and_is_named(on):
+def test_an_orphan_on_a_tile_keeps_its_launchers_whole_card_and_is_named(on):
     host = on("intel")
     child = "devsel", "run", "xpu:0.1,free", "--", "sh", "-c", "echo {}; read _"
     orphaning(host, ["devsel", "run", "xpu:0,free", "--"], child)
     free = {name: is_free(host, f"xpu:{name},free") for name in ("0", "0.1", "0.0")}
-    assert free == {"0": False, "0.1": False, "0.0": True}
+    assert free == {"0": False, "0.1": False, "0.0": False}
     (tile,) = host.devsel("list", "xpu:0.1", "--json").json["devices"]
-    assert [holder["command"] for holder in tile["claimed_by"]] == ["sh"]
+    assert [holder["user"] for holder in tile["claimed_by"]] == [USER]
 
 
 @pytest.mark.parametrize("call", ["use('free')", "use('cuda:0,free')"], ids=["nested", "repeated"])
@@ -285,7 +263,7 @@ def test_a_child_whose_parent_lets_go_as_it_locks_does_not_share_with_an_outside
         sys.addaudithook(stall_once)
         devsel.{call}
     """)
-    child = host.start(sys.executable, script, env=next_value(parent), stdin=-1)
+    child = host.start(sys.executable, script, env=next_value(parent) | WITHOUT_LOCKS, stdin=-1)
     next_value(child)
     finish(parent)
     holding(host, "cuda:0,free")
@@ -318,10 +296,11 @@ def test_a_joined_claim_admits_the_joiners_children_and_none_of_the_ended_parent
     report = "import os, sys, witness; witness.report(dict(os.environ)); sys.stdin.read()"
     repeat = "import devsel; devsel.use('cuda:0,free')"
     parent = host.start(sys.executable, "-c", report, env={"DEVSEL": "cuda:0,free"}, stdin=-1)
-    from_parent = next_value(parent)
+    from_parent = next_value(parent) | WITHOUT_LOCKS
     joiner = host.start(sys.executable, "-c", f"{repeat}; {report}", env=from_parent, stdin=-1)
     from_joiner = next_value(joiner)
     finish(parent)
+    eventually(lambda: not keepers(host))
     assert is_free(host, "cuda:free", env=from_joiner)
     assert not is_free(host, "cuda:free", env=from_parent)
     assert "BusyError" in host.python(repeat, env=from_parent, status=1).stderr

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -39,7 +40,10 @@ def test_the_stored_format(on):
         "1",
         str(waiter.pid),
     ]
-    assert ticket.read_text() == "selector=xpu:0.1%2Cfree\nxpu-0000:18:00.0+\nxpu-0000:18:00.0+1"
+    assert re.sub(r"=\d+", "=N", ticket.read_text()).split("\n") == [
+        *("beat=N", "selector=xpu:0.1%2Cfree", "since=N"),
+        *("xpu-0000:18:00.0+", "xpu-0000:18:00.0+1"),
+    ]
     finish(job)
     with open(host.locks / f"cuda-{UUIDS[0]}.lock") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

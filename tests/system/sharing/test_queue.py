@@ -29,6 +29,13 @@ def test_the_json_lists_holders_and_then_waiters_in_order(on):
     for job in (*found["holders"], *found["waiters"]):
         assert (job.pop("user"), type(job.pop("command"))) == (owner, str)
         assert 0 <= job.pop("seconds") < 600
+    for job, kind in zip(found["holders"], ("reservation", "claim", "share"), strict=True):
+        figures = [job.pop(key) for key in ("kind", "utilization", "overrun", "seconds_left")]
+        assert figures == [kind, 0, False, None]
+    assert [job.pop("why") for job in found["waiters"]] == [
+        f"cuda:2 claimed by {owner}",
+        f"cuda:0 reserved by {owner}",
+    ]
     assert found == {
         "holders": [
             {
@@ -40,6 +47,7 @@ def test_the_json_lists_holders_and_then_waiters_in_order(on):
             {"pid": claimer.pid, "devices": ["cuda:2"], "reserved": None, "used": 0},
             {"pid": sharer.pid, "devices": ["cuda:2"], "reserved": None, "used": 0},
         ],
+        "others": [],
         "waiters": [
             {"pid": first.pid, "selector": "gpu:2,name=80gb hbm3,free"},
             {"pid": second.pid, "selector": "gpu:0,reserve=79G"},
@@ -48,8 +56,8 @@ def test_the_json_lists_holders_and_then_waiters_in_order(on):
 
 
 def test_an_unused_machine_has_an_empty_queue_and_gets_no_lock_directory(on):
-    host = on("nvidia")
-    assert queue(host) == {"holders": [], "waiters": []}
+    host = on("nvidia-idle")
+    assert queue(host) == {"holders": [], "others": [], "waiters": []}
     assert host.devsel("queue").stdout == "Holding: nobody\n\nWaiting: nobody\n"
     assert not host.locks.exists()
 

@@ -328,8 +328,8 @@ def test_best_takes_the_least_shared_card(on):
     assert [job.seen["cuda"][0] for job in jobs] == CUDA[:3] * 3
 
 
-def test_a_job_that_only_shares_keeps_nobody_away(on):
+def test_a_job_that_only_shares_keeps_nobody_away_but_free(on):
     host = on("nvidia-two")
     first, _ = holding(host, "0,best"), holding(host, "0,best")
     finish(first)
-    assert is_free(host, "0,free")
+    assert (is_free(host, "0,free"), is_free(host, "0,reserve=1G")) == (False, True)

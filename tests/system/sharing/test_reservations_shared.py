@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from jobs import WAIT, finish, holding, is_free, orphaning, queue, spare
+from jobs import WAIT, finish, holding, is_free, keepers, orphaning, queue, spare
 from rig import supplies
 from rig.host import next_value
 from rig.machines import CUDA
@@ -111,6 +111,7 @@ def test_a_child_whose_parent_has_ended_reserves_for_itself(on):
     host = on("nvidia-two")
     parent, env = parent_with(host, "reserve=20G")
     finish(parent)
+    eventually(lambda: not keepers(host))
     code = f"import devsel; devsel.use('reserve=20G'); {SHOW_ENV}"
     next_value(child := host.start(sys.executable, "-c", code, env=env, stdin=-1))
     assert [(h["pid"], h["reserved"]) for h in queue(host)["holders"]] == [(child.pid, 20 * GIB)]

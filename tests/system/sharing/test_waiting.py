@@ -92,12 +92,13 @@ def test_a_terminal_shows_one_live_line_and_ctrl_c_leaves_cleanly(on, by):
     assert text.endswith("\r\x1b[K")
 
 
-@pytest.mark.parametrize("wait", [["--wait=0.2"], ["--wait", "0.2"]], ids=" ".join)
+@pytest.mark.parametrize("wait", [["--wait=0.2"], ["--wait", "0.2s"]], ids=" ".join)
 def test_a_wait_runs_out(on, wait):
     result = on("nvidia").devsel("run", "cuda:0,free", *wait, "--", "true", status=75)
-    assert result.stderr.startswith(
-        "devsel: too few devices are free for 'cuda:0,free' after 0.2 s"
-    )
+    assert result.stderr.splitlines()[:2] == [
+        "devsel: waiting for 'cuda:0,free'; held by pid 4000001",
+        "devsel: too few devices are free for 'cuda:0,free' after 0.2 s:",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,83 @@
+"""Starting a keeper. Only Linux has them."""
+
+import marshal
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from _devsel_hook import notes
+from devsel._claims.claim import Claim
+from devsel._keeper.orders import Orders, command
+from devsel._os import tags
+from devsel._os.environ import Environment
+
+
+def follow(pid: int, tag: int, claim: Claim, reservations: Sequence[str], env: Environment) -> None:
+    """Make process `pid` the first of a job that has `claim`. It never fails.
+
+    The keeper has this process's tag, so an outer job lasts for as long as the new one does.
+    """
+    # The first process of a container would become the keeper's parent, and might wait for it.
+    if not claim.locks or not can_run() or os.getpid() == 1:
+        return
+    paths = tuple(path for path in sys.path if isinstance(path, str) and os.path.isabs(path))
+    orders = _orders_for(claim, reservations)._replace(pid=pid, tag=tag, paths=paths)
+    with suppress(OSError), _keeper("job", claim, env, may_speak=bool(reservations)) as send:
+        if tags.put(pid, tag):
+            for lock in claim.locks:
+                lock.tags.add(tag)
+            send(orders)
+
+
+def hold(claim: Claim, leases: Sequence[str], seconds: float, env: Environment) -> None:
+    with _keeper("hold", claim, env, may_speak=False) as send:
+        send(_orders_for(claim, leases)._replace(seconds=seconds))
+
+
+def can_run() -> bool:
+    """A frozen program, or one that embeds Python, may name itself as the interpreter."""
+    is_python = os.path.basename(sys.executable or "").startswith(("python", "pypy"))
+    return sys.platform == "linux" and is_python and not getattr(sys, "frozen", False)
+
+
+def _orders_for(claim: Claim, leases: Sequence[str]) -> Orders:
+    entries = {(entry.start, entry.length) for lock in claim.locks for entry in lock.entries}
+    return Orders(claim.numbers, list(entries), list(leases))
+
+
+@contextmanager
+def _keeper(
+    role: str, claim: Claim, env: Environment, *, may_speak: bool
+) -> Iterator[Callable[[Orders], object]]:
+    """A keeper that waits for its orders, and ends if it gets none.
+
+    The shell ends at once. So the keeper is no child for which the program could wait.
+    """
+    env = {name: value for name, value in env.items() if not name.startswith("_DEVSEL")}
+    env |= {notes.GUARD: notes.NO_ORDERS, "DEVSEL": ""}
+    reader, writer = map(_above_the_streams, os.pipe())
+    with open(writer, "wb") as pipe:
+        with open(reader, "rb"):
+            subprocess.run(
+                ["/bin/sh", "-c", '"$@" &', "sh", *command(role), str(reader)],
+                env=env,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=None if may_speak else subprocess.DEVNULL,
+                pass_fds=[reader, *claim.numbers],
+                start_new_session=True,
+            )
+        yield lambda orders: pipe.write(marshal.dumps(tuple(orders)))
+
+
+def _above_the_streams(number: int) -> int:
+    """A program may have closed its stdin, and a child's stdin would then replace this file."""
+    if number > 2:
+        return number
+    try:
+        return _above_the_streams(os.dup(number))
+    finally:
+        os.close(number)
