@@ -3,6 +3,7 @@
 import heapq
 import json
 import random
+import statistics
 import sys
 
 from common import HERE, on, row, table
@@ -43,6 +44,7 @@ _TOOLS = {
     "gpusched": ("[vram={size}G] {command}", _BEGIN + "gpusched jobs"),
     "gpusched --poll 0.5": ("[vram={size}G] {command}", _BEGIN + "gpusched --poll 0.5 jobs"),
 }
+_CLOSEST = "devsel", "gpusched --poll 0.5"  # Each of these is the median of three runs.
 _HOLDERS = """
     import os, statistics, sys, time, devsel, witness
     reader, writer = os.pipe()
@@ -74,7 +76,8 @@ def sweep():
     table("Tool", "By size, s", "To the ideal", "Shuffled, s", "To the ideal")
     orders = by_size, chance.sample(by_size, len(by_size))
     for name, (line, script) in _TOOLS.items():
-        times = [_run(line, script, order) for order in orders]
+        runs = 3 if name in _CLOSEST else 1
+        times = [statistics.median(_run(line, script, o) for _ in range(runs)) for o in orders]
         row(name, *(cell for seconds in times for cell in (f"{seconds:.1f}", seconds / ideal)))
 
 

@@ -81,7 +81,7 @@ class Lab:
             **self._counts,
             "out_of_memory": self._counts["out_of_memory"],
             **judge_holds(events, free),
-            **judge_waits(events, 4 * self._slots),
+            **judge_waits(events, self._slots),
             "leaked": leaked + len(waiters(self._host)),
         }
 

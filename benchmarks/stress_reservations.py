@@ -252,10 +252,11 @@ def judge_holds(events, free):
 
 
 def judge_waits(events, processes):
-    """A waiter is starved if more later requests pass it than there are processes.
+    """A waiter is starved if each process, on average, passes it over four times.
 
-    It is allowed as many again for each cleaning, which takes its ticket away for a moment. One
-    that is stopped is not judged, since it gives up its turn.
+    Some passing is right, by turns and on the cards that it does not keep. It is allowed as many
+    again for each cleaning, which takes its ticket away for a moment. One that is stopped is not
+    judged, since it gives up its turn.
     """
     asked, grants, cleanings = {}, [], 0
     starved, most_overtaken, waits = 0, 0, []
@@ -266,7 +267,7 @@ def judge_waits(events, processes):
         elif (wait := asked.pop(pid, None)) and event != "stall":
             since, cleanings_before, grants_before = wait
             overtaken = sum(other > since for other in grants[grants_before:])
-            starved += overtaken > processes * (1 + cleanings - cleanings_before)
+            starved += overtaken > 4 * processes * (1 + cleanings - cleanings_before)
             most_overtaken = max(most_overtaken, overtaken)
             waits.append(moment - since)
             grants += [since] if event in GRANTS else []

@@ -88,9 +88,9 @@ def _leave_the_job() -> None:
         import resource
 
         resource.setrlimit(notes.TAG, (resource.getrlimit(notes.TAG)[1],) * 2)
-        joined = int(os.environ[notes.LOCKS].split()[0])
-        if os.path.isdir(f"/proc/self/fd/{joined}"):
-            os.close(joined)
+        joined = os.environ[notes.LOCKS].partition(" ")[0]
+        if joined.isdigit() and os.path.isdir(f"/proc/self/fd/{joined}"):
+            os.close(int(joined))
 
 
 def _bind(cpus: "set[int]") -> None:

@@ -80,7 +80,8 @@ class Posting:
         file = self._file
         if file is None or lines != self._lines or not self._directory.is_named(file, self.name):
             self._lines = lines
-            self._post()
+            if not self.is_withdrawn:
+                self._post()
         elif time.monotonic() - self._renewed_at > _HEARTBEAT:
             with suppress(OSError):
                 self._write(file, [])

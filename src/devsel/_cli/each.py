@@ -59,7 +59,6 @@ def main(arguments: Arguments) -> int:
         status = status or 128 + min(signals.ending)
     for copy in copies:
         copy.let_go()
-    grant.release()
     for line in peaks.lines():
         say_patiently(line)
     return status

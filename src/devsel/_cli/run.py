@@ -64,7 +64,6 @@ def _run_and_measure(command: list[str], launch: Launch, grant: Grant) -> int:
     grant.note_start(grant.plan, child.pid)
     peaks = Peaks(grant, {child.pid: grant.plan})
     child.wait()
-    grant.release()
     with suppress(OSError):  # The command's status matters more.
         for line in peaks.lines():
             say(line)

@@ -24,7 +24,7 @@ def load(host, selector, **options):
     ("machine", "selector", "seen", "verdict"),
     [
         ("nvidia-mps", "cuda:free", cards(5), "passed over: in use by pid 4000003"),
-        ("nvidia-mps", "auto:0", cards(2), "taken: 78.5 GiB free, shared with pid 4000003"),
+        ("nvidia-mps", "auto:0", cards(2), "taken: 78.5 GiB free, in use by pid 4000003"),
         ("nvidia-desktop", "free,count=2", cards(0, 1), "taken: idle, 1.8 GiB free"),
         ("nvidia-gh200", "cuda:free", cards(0), "taken: idle, 95.6 GiB free"),
         ("nvidia-jetson", "auto", cards(0), "taken: free memory unknown"),

@@ -10,15 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from jobs import finish, holding, is_free, orphaning, queue, waiters, waiting
+from jobs import ALICE, BOB, finish, holding, is_free, orphaning, queue, waiters, waiting
 from rig import supplies
 from rig.host import next_value
 from rig.machines import CUDA, IDLE, ROCM, Machine
-from support import cards, run
+from support import cards, eventually, run
 
 pytestmark = pytest.mark.install
 
 RELEASES = {"0.1.0": "692f9ce", "0.2.0": "d0fb9e8"}
+SAY_AND_STAY = "sh", "-c", "echo {}; cat"
 REPORT = """
     import devsel, witness
     selection = devsel.use()
@@ -178,6 +179,29 @@ def test_waiters_stand_in_one_queue(on, pair):
     assert next_value(large) == cards(0, 1)
     finish(large)
     assert (next_value(small), waiters(host)) == (cards(0), [])
+
+
+def test_a_waiter_that_takes_its_turn_and_the_releases_waiters_all_get_the_card(on, released):
+    """If the two went by different orders, each would wait for the other."""
+    host = on(Machine(IDLE[:1]))
+    alice, bob = host.as_user(ALICE), host.as_user(BOB)
+    job, order = holding(host, "cuda:free"), []
+    for user, devsel in [(alice, released.devsel)] * 3 + [(bob, "devsel")]:
+        order.append(
+            user.start(devsel, "run", "cuda:free", "--wait", "--", *SAY_AND_STAY, stdin=-1)
+        )
+        eventually(lambda: len(waiters(host)) == len(order))
+    assert "earlier release" in alice.devsel("cancel", order[0].pid, status=1).stderr
+    for following in (order[0], order[3], order[1], order[2]):
+        finish(job)
+        next_value(job := following)
+
+
+def test_the_release_heeds_a_hold_and_an_orphan(on, released):
+    host = on("nvidia-two")
+    host.devsel("hold", "0")
+    orphaning(host, ["devsel", "run", "1,free", "--"], SAY_AND_STAY)
+    assert not released.is_free(host, "cuda:free")
 
 
 def test_the_release_and_reservations_exclude_each_other_even_after_a_cleaner(on, released):

@@ -262,7 +262,8 @@ def test_without_hiding_the_name_is_in_cudas_own_order(on, mask, name):
         """
         before = dict(os.environ)
         selection = devsel.use("name=T400", hide=False)
-        assert dict(os.environ) == before and devsel.current() is selection
+        notes = {name: os.environ[name] for name in ("_DEVSEL_LEASES", "_DEVSEL_LOCKS")}
+        assert dict(os.environ) == before | notes and devsel.current() is selection
         witness.report([selection.torch_name, witness.cuda().index("a0c1d2e3")])
     """,
         env={"CUDA_VISIBLE_DEVICES": mask},

@@ -330,7 +330,11 @@ def test_a_late_intel_selection_asks_the_driver_once_in_both_lives_together(on):
     code = """
         import sys, devsel, witness
 
-        sys.addaudithook(lambda event, _: event == "subprocess.Popen" and witness.report("probe"))
+        def note_probes(event, arguments):
+            if event == "subprocess.Popen" and "_probe_child" in str(arguments[1]):
+                witness.report("probe")
+
+        sys.addaudithook(note_probes)
         witness.report([len(witness.xpu())])
         devsel.use("xpu:3")
         witness.report([str(devsel.current()), *witness.xpu()])

@@ -237,7 +237,8 @@ def test_a_respawn_leaves_a_started_card_and_its_memory(host):
         devsel.use("cpu")
         import subprocess
         outside = {k: v for k, v in os.environ.items() if "CUDA_V" not in k and "_DEVSEL" not in k}
-        outside["_DEVSEL_GUARD"] = ""
+        # The job has named the card, so only its own children find that free.
+        outside |= {"_DEVSEL_GUARD": "", "_DEVSEL_LEASES": os.environ["_DEVSEL_LEASES"]}
         wait = ["devsel", "run", "cuda:0,free", "--wait=30", "--", "true"]
         witness.report([subprocess.call(wait, env=outside)])
     """

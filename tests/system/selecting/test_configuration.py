@@ -63,7 +63,7 @@ def test_a_malformed_file_stops_picks_but_not_numbers(on):
     assert ("cuda:7" in listing.stdout, place in listing.stderr) == (True, True)
     assert place in host.devsel("doctor", status=1).stdout
     assert host.witness(env={"DEVSEL": "cuda:1-3,not=2"}) == cards(1, 3)
-    assert host.devsel("queue", "--json").json == {"holders": [], "waiters": []}
+    assert host.devsel("queue", "--json").json == {"holders": [], "others": [], "waiters": []}
 
 
 def test_an_unknown_key_is_a_warning(on):
