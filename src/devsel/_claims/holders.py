@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from devsel._claims.book import TENURES, Book, Entry, Stamp, Tenure, stamp_of
@@ -51,22 +52,20 @@ class Holder(NamedTuple):
 
 
 def holders(ledger: Ledger, devices: Iterable[Device]) -> dict[Device, list[Holder]]:
-    """Outermost first. Reading /proc/locks takes some 10 ms, so this is not for choosing."""
-    lockers: dict[str, list[tuple[int, bool]]] = {}
-    for fields in map(str.split, files.read("/proc/locks").splitlines()):
-        if fields[1] == "FLOCK" and int(fields[4]) > 0:
-            lockers.setdefault(fields[5], []).append((int(fields[4]), fields[3] == "READ"))
+    """Outermost first."""
+    lockers = cache(_lockers)
 
     def at_depth(names: Names, depth: int) -> list[Holder]:
         entered = list(_in_the_books(ledger, names, depth))
         claim = next((each for each in entered if each.tenure == "claim"), None)
-        if (claim and claim.pid) or any(each.tenure == "reservation" for each in entered):
+        is_told = (claim and claim.pid) or any(each.tenure == "reservation" for each in entered)
+        if is_told or not any(map(ledger.view.is_marked, names.rivals)):
             return entered
         # The files name a claim's holder even in a container, and if it is of release 0.1.0.
         in_the_way = {
             pid: not shared and not theirs_is_shared
             for name, shared in names.files.items()
-            for pid, theirs_is_shared in lockers.get(_file_id(ledger, name), ())
+            for pid, theirs_is_shared in lockers().get(_file_id(ledger, name), ())
             if not ((shared and theirs_is_shared) or processes.has_ended(pid))
         }
         if not in_the_way:
@@ -124,6 +123,15 @@ def _pid_to_show(entry: Entry, stamp: Stamp | None) -> int | None:
         return None
     is_in_the_job = any(entry.pid in processes.lineage(pid) for pid in entry.workers)
     return entry.pid if is_in_the_job else entry.workers[0]
+
+
+def _lockers() -> dict[str, list[tuple[int, bool]]]:
+    """Who has locked each file, and whether that lock is shared. This takes some 10 ms."""
+    lockers: dict[str, list[tuple[int, bool]]] = {}
+    for fields in map(str.split, files.read("/proc/locks").splitlines()):
+        if fields[1] == "FLOCK" and int(fields[4]) > 0:
+            lockers.setdefault(fields[5], []).append((int(fields[4]), fields[3] == "READ"))
+    return lockers
 
 
 def _file_id(ledger: Ledger, name: str) -> str:

@@ -148,7 +148,9 @@ class Ledger:
         passable = {mark: size for mark, size in needs.items() if size}
         self.queue.wait_for(Terms(frozenset(needs), passable, demand.needs), selector)
 
-    def wait(self, demand: Demand, seconds: float, selector: str) -> Iterator[int]:
+    def wait(
+        self, demand: Demand, seconds: float, selector: str, could_be_next: Callable[[], bool]
+    ) -> Iterator[int]:
         """Stand in the queue for at most `seconds`. After each pause, give the number ahead."""
         position, moved_at = 0, time.monotonic()
         deadline = moved_at + seconds
@@ -157,8 +159,9 @@ class Ledger:
             self.stand_in_queue(demand, selector)
             if position != (now := self.queue.position()):
                 position, moved_at = now, time.monotonic()
+            pause = _pause(position, time.monotonic() - moved_at, could_be_next=could_be_next())
             with Waiting():
-                time.sleep(min(_pause(position, time.monotonic() - moved_at), seconds_left))
+                time.sleep(min(pause, seconds_left))
             yield position
 
     @contextmanager
@@ -196,7 +199,7 @@ class Ledger:
             return claim
 
 
-def _pause(position: int, seconds_unmoved: float) -> float:
+def _pause(position: int, seconds_unmoved: float, *, could_be_next: bool) -> float:
     """The seconds between looks: more for a waiter further back, or if the queue stands still."""
-    longest = _SLOWEST_POLL if position else 3 * _POLL
+    longest = (20 * _POLL if could_be_next else _SLOWEST_POLL) if position else 3 * _POLL
     return min(max(_POLL * (position + 1), seconds_unmoved / 10), longest)

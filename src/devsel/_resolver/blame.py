@@ -34,7 +34,10 @@ def who_is_in_the_way(busy: list[Busy], ledger: Ledger | None) -> str:
         for device, pids in users.items()
         for job in [(h.pid, h.uid) for h in jobs.get(device, ())] or [(pid, None) for pid in pids]
     )
-    return listed(dict.fromkeys(who.describe(*job) for job in found), _MOST_NAMED)
+    # Finding out about a process is slow, and `listed` only counts the later ones.
+    return listed(
+        (who.describe(*job) if n < _MOST_NAMED else job for n, job in enumerate(found)), _MOST_NAMED
+    )
 
 
 def who_is_ahead(busy: list[Busy], ledger: Ledger) -> str:

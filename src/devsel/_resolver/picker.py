@@ -84,10 +84,11 @@ class Picker:
                 self._measure(match, match.candidates)
         self._settled_at = time.monotonic() + _SETTLING
         result = self._pick_and_lock(matches, lockable)
-        is_waiting = self.ledger and self.ledger.queue.has_joined
+        has_no_other_way = self._request.patience and len(self._selector.choices) == 1
+        will_wait = has_no_other_way or (self.ledger and self.ledger.queue.has_joined)
         # Another job has been quicker, or one has ended so lately that its keeper is still there.
-        if isinstance(result, Busy) and (self._facts.unmeasured or not is_waiting):
-            if self.ledger and not is_waiting:
+        if isinstance(result, Busy) and (self._facts.unmeasured or not will_wait):
+            if self.ledger and not will_wait:
                 self.ledger.outwait_keepers([d for match in lockable for d in match.candidates])
             for match in matches:
                 self._measure(match, self._facts.unmeasured.intersection(match.candidates))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from _devsel_hook.interrupts import Waiting
 from _devsel_hook.notes import Scope
 from devsel._claims.ledger import Ledger
-from devsel._claims.standing import obstacles_in
+from devsel._claims.standing import Standing, obstacles_in
 from devsel._device import Device, by_backend
 from devsel._errors import BusyError, DevselError
 from devsel._resolver import blame
@@ -108,7 +108,13 @@ class Wait:
         watches = [_Watch(each, ledger) for each in busy]
         demand = self._picker.keeping.demand(busy)
         measured_at = time.monotonic()
-        for position in ledger.wait(demand, self._seconds_left(), str(self._selector)):
+
+        def could_be_next() -> bool:
+            return any(watch.could_be_next for watch in watches)
+
+        for position in ledger.wait(
+            demand, self._seconds_left(), str(self._selector), could_be_next
+        ):
             self._draw(busy, ledger, ahead=position)
             if (age := time.monotonic() - measured_at) >= _RELIST * (position + 1):
                 return
@@ -168,27 +174,34 @@ class _Watch:
     """Tells a waiter whether something that was in the way of one choice has gone."""
 
     def __init__(self, busy: Busy, ledger: Ledger) -> None:
+        # Whether only the load is in its way, and no lock and no earlier waiter.
+        self.could_be_next = _could_still_be_met(busy, set(busy.obstacles))
         self._busy = busy
         self._ledger = ledger
-        self._ever_blocked = busy.shared.union(busy.obstacles)
+        self._ever_blocked = busy.shared.union(busy.obstacles).intersection(busy.candidates)
 
     def is_worth_an_attempt(self, *, is_stale: bool) -> bool:
         """`is_stale` says that the load may have changed, which only an attempt would show."""
-        busy = self._busy
-        standings = self._ledger.look(busy.candidates)
-        blocked = set(obstacles_in(standings, {d: r.at_stake for d, r in busy.rooms.items()}))
-        blocked.update(device for device in busy.shared if standings[device].shares)
-        if self._ever_blocked.intersection(standings) - blocked:
+        rooms, standings = self._busy.rooms, self._ledger.look(self._busy.candidates)
+        blocked = self._blocked(standings, {d: room.at_stake for d, room in rooms.items()})
+        if self._ever_blocked - blocked:
             return True  # Even if that is too few, the waiter may now keep other devices.
         self._ever_blocked |= blocked
-        if not _could_still_be_met(busy, blocked):
-            return False
-        ended = (
-            room.reservations.keys() - {entry.start for entry in standings[device].reservations}
-            for device, room in busy.rooms.items()
+        # The room may have shrunk since, to less than an earlier waiter has a use for.
+        blocked = self._blocked(standings, {d: room.needed for d, room in rooms.items()})
+        self.could_be_next = _could_still_be_met(self._busy, blocked)
+        changed = (
+            room.reservations.keys() != {entry.start for entry in standings[device].reservations}
+            for device, room in rooms.items()
             if device not in blocked
         )
-        return is_stale or any(ended)
+        return self.could_be_next and (is_stale or any(changed))
+
+    def _blocked(
+        self, standings: dict[Device, Standing], rooms: dict[Device, float]
+    ) -> set[Device]:
+        shared = {device for device in self._busy.shared if standings[device].shares}
+        return shared.union(obstacles_in(standings, rooms))
 
 
 def _could_still_be_met(busy: Busy, blocked: set[Device]) -> bool:
