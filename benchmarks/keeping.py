@@ -23,7 +23,7 @@ _FAMILY = "import subprocess; [subprocess.Popen('cat') for _ in range(3)]; print
 
 def stress():
     with on("nvidia-four") as host:
-        lab = Lab(host, supplies.release("d0fb9e8"), jobs=2000, slots=24, seed=0)
+        lab = Lab(host, supplies.release("d0fb9e8"), jobs=1000, slots=24, seed=0)
         for name, value in lab.run().items():
             print(f"{name}: {value}")
 

@@ -140,6 +140,7 @@ class Host:
     def as_user(self, uid, *options):
         """This machine, as another real user has it. The only option is "hidepid"."""
         supplies.require_users()
+        self.folder.chmod(0o755)
         self.locks.mkdir(exist_ok=True)
         self.locks.chmod(0o1777)
         user = copy.copy(self)
