@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from devsel._claims.book import Book
+from devsel._claims.book import Book, stamp_of
 from devsel._claims.directory import Directory
-from devsel._claims.queue import Queue
+from devsel._claims.queue import Queue, Terms
 from jobs import TRUE, WAIT, finish, holding, is_free, queue, waiting
 from rig.host import next_value
 from rig.machines import IDLE, Machine
@@ -53,18 +53,16 @@ def test_a_book_gives_back_each_entry_and_stamp(directory):
     added = [book.add(holder, book.entries(holder)) for holder in holders]
     found = book.entries(directory.reader)
     assert sorted((e.start, e.length) for e in found) == sorted((e.start, 1) for e in added)
-    stamps = book.stamps(directory.reader)
-    assert stamps.keys() == {entry.slot for entry in added}
-    assert all(stamp.seconds_ago < 600 for stamp in stamps.values())
+    assert all(stamp_of(directory.reader, entry).seconds_ago < 600 for entry in added)
 
 
 def test_a_waiter_that_wants_the_same_keeps_its_very_ticket(directory):
     """While a ticket is replaced it has no name, and a later job could pass."""
     waiter = Queue(directory)
-    waiter.wait_for({"a"}, "first")
+    waiter.wait_for(Terms(frozenset({"a"})), "first")
     (name,) = set(directory.folder.names()) - {"marks"}
     ticket = directory.open(name)
-    waiter.wait_for({"a"}, "first")
+    waiter.wait_for(Terms(frozenset({"a"})), "first")
     assert not ticket.try_lock(shared=True)
     ticket.close()
     waiter.leave()
@@ -72,10 +70,12 @@ def test_a_waiter_that_wants_the_same_keeps_its_very_ticket(directory):
 
 def test_a_waiter_that_changes_its_mind_keeps_its_place(directory):
     first, second = Queue(directory), Queue(directory)
-    first.wait_for({"a"}, "first")
-    second.wait_for({"a"}, "second")
-    first.wait_for({"b"}, "first")
-    assert [(waiter.selector, waiter.marks) for waiter in second.ahead()] == [("first", {"b"})]
+    first.wait_for(Terms(frozenset({"a"})), "first")
+    second.wait_for(Terms(frozenset({"a"})), "second")
+    first.wait_for(Terms(frozenset({"b"})), "first")
+    assert [(waiter.selector, waiter.terms.marks) for waiter in second.ahead()] == [
+        ("first", {"b"})
+    ]
     first.leave()
     second.leave()
     assert directory.folder.names() == ["marks"]

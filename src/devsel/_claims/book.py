@@ -84,6 +84,12 @@ class Book:
         number = int.from_bytes(f"{tenure}:{name}".encode(), "big") % _BOOKS
         self._start = _FIRST_BYTE + number * _BOOK_BYTES
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Book) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return self._start
+
     def is_empty(self, reader: Descriptor) -> bool:
         return reader.first_lock_in(self._start, _ROW_BYTES) is None
 

@@ -1,6 +1,5 @@
 """The locks that this process holds."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -79,7 +78,7 @@ class Lock:
         self.release()
 
     def _has_other_processes(self) -> bool:
-        return any(tags.bearers(tag) - {os.getpid()} for tag in self.tags)
+        return any(map(tags.bearers, self.tags))
 
 
 class Claim:

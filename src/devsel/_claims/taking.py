@@ -42,11 +42,12 @@ def share(view: View, device: Device) -> Lock | None:
     """
     names, ancestors = view.names(device), view.leases_on(device)
     lease, entries = Lease.new(names.key, 0), [each.entry for each in ancestors if each.entry]
-    holder, entry = _holder(view, lease.marks, Book("share", names.name))
+    holder, entry = _holder(view, lease.marks, own := Book("share", names.name))
     if entry:
         lease = lease._replace(place=entry.place)
-        for card in names.marks - {names.name}:  # So that a job that wants the card finds it.
-            Book("share", card).add_copy(holder, entry)
+        for_outsiders = {Book("share", name) for name in names.marks}
+        for book in for_outsiders.union(view.share_books(device, names.marks)) - {own}:
+            book.add_copy(holder, entry)
         if not _hold_with_ancestors(view, holder, ancestors):
             holder.close()
             return None

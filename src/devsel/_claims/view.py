@@ -17,7 +17,7 @@ class View:
         self.reusable = reusable or Claim()
         self.faults: dict[Device, UnusableError] = {}  # The devices whose lock files are unusable.
         inherited = list(filter(None, map(Lease.parse, leases)))
-        self._own_shares = {lease.place for lease in inherited}
+        self._own_shares = [lease for lease in inherited if lease.tenure == "share"]
         self._inherited = [lease for lease in inherited if lease.tenure != "share"]
         self.enter([])
         self.has_lost_a_reservation = any(e.entry and e not in self._leases for e in inherited)
@@ -58,9 +58,19 @@ class View:
 
     def shares(self, device: Device) -> list[Entry]:
         """Those of other jobs on the device, its card or a part of it."""
-        books = (Book("share", name) for name in self.names(device).rivals)
+        own = {lease.place for lease in self._own_shares}
+        books = self.share_books(device, self.names(device).rivals)
         entries = (entry for book in books for entry in book.entries(self.directory.reader))
-        return [entry for entry in entries if entry.place not in self._own_shares]
+        return [entry for entry in entries if entry.place not in own]
+
+    def share_books(self, device: Device, names: set[str]) -> list[Book]:
+        """Inside a share, only the job's other children count.
+
+        Two jobs may name the same cards and then pick among them, and neither has more right.
+        """
+        keys = enclosing_keys(device)
+        around = [f"~{lease.token}" for lease in self._own_shares if lease.key in keys][-1:]
+        return [Book("share", "".join([name, *around])) for name in names]
 
     def with_workers(self, entry: Entry) -> Entry:
         return with_workers(self.directory.reader, entry)

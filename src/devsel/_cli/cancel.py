@@ -1,6 +1,7 @@
 """`devsel cancel`: withdraw the user's own waiting jobs."""
 
 import os
+import sys
 from contextlib import closing
 
 from devsel._claims.ledger import Ledger
@@ -25,7 +26,7 @@ def main(arguments: Arguments) -> int:
 def _chosen(arguments: Arguments, waiters: list[Waiter]) -> list[Waiter]:
     """Raise unless every job that the command names can be cancelled."""
     if arguments.everything:
-        own = [waiter for waiter in waiters if waiter.ticket.is_mine]
+        own = [waiter for waiter in waiters if _is_own(waiter)]
         for objection in filter(None, map(_objection, own)):
             say(f"warning: {objection}")
         return [waiter for waiter in own if waiter.ticket.can_be_withdrawn]
@@ -37,9 +38,15 @@ def _chosen(arguments: Arguments, waiters: list[Waiter]) -> list[Waiter]:
     return [waiter for waiter in waiters if waiter.ticket.pid in arguments.pids]
 
 
+def _is_own(waiter: Waiter) -> bool:
+    if sys.platform == "win32":  # Python does not tell a file's owner there.
+        return who.user(waiter.ticket.pid or 0) == who.user(os.getpid())
+    return waiter.ticket.is_mine
+
+
 def _objection(waiter: Waiter) -> str | None:
     job = who.describe(waiter.ticket.pid, waiter.ticket.uid)
-    if not waiter.ticket.is_mine:
+    if not _is_own(waiter):
         return f"the job of {job} is not yours. Only its user can cancel it."
     if not waiter.ticket.can_be_withdrawn:
         return f"the job of {job} runs an earlier release of devsel. End it with kill."

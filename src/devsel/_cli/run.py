@@ -63,7 +63,7 @@ def _run_and_measure(command: list[str], launch: Launch, grant: Grant) -> int:
     child = Foreground(command, launch)
     grant.note_start(grant.plan, child.pid)
     peaks = Peaks(grant, {child.pid: grant.plan})
-    child.wait()
+    child.attend()
     with suppress(OSError):  # The command's status matters more.
         for line in peaks.lines():
             say(line)

@@ -43,6 +43,7 @@ def _keep_job(orders: Orders, directory: Directory) -> None:
     """Return once the job's last process has ended."""
     for number in (signal.SIGHUP, signal.SIGTERM):  # As from `pkill python`.
         signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The job may ignore it.
     names, looks = _Names(orders, directory), Looks(orders)
     while True:
         began = time.process_time()

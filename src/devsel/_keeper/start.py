@@ -19,16 +19,24 @@ def follow(pid: int, tag: int, claim: Claim, reservations: Sequence[str], env: E
 
     The keeper has this process's tag, so an outer job lasts for as long as the new one does.
     """
-    # The first process of a container would become the keeper's parent, and might wait for it.
-    if not claim.locks or not can_run() or os.getpid() == 1:
+
+    def tag_it() -> bool:
+        is_tagged = tags.put(pid, tag)
+        for lock in claim.locks if is_tagged else ():
+            lock.tags.add(tag)
+        return is_tagged
+
+    if not claim.locks:
         return
-    paths = tuple(path for path in sys.path if isinstance(path, str) and os.path.isabs(path))
-    orders = _orders_for(claim, reservations)._replace(pid=pid, tag=tag, paths=paths)
-    with suppress(OSError), _keeper("job", claim, env, may_speak=bool(reservations)) as send:
-        if tags.put(pid, tag):
-            for lock in claim.locks:
-                lock.tags.add(tag)
-            send(orders)
+    # The first process of a container would become the keeper's parent, and might wait for it.
+    if can_run() and os.getpid() != 1:
+        paths = tuple(path for path in sys.path if isinstance(path, str) and os.path.isabs(path))
+        orders = _orders_for(claim, reservations)._replace(pid=pid, tag=tag, paths=paths)
+        with suppress(OSError), _keeper("job", claim, env, may_speak=bool(reservations)) as send:
+            if tag_it():
+                send(orders)
+    elif not tags.has_one(os.getpid()):  # Without a keeper, the process must stay in an outer job.
+        tag_it()
 
 
 def hold(claim: Claim, leases: Sequence[str], seconds: float, env: Environment) -> None:

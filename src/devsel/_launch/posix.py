@@ -19,9 +19,9 @@ import resource  # noqa: E402
 
 from devsel._claims.posix import duplicate_far_up  # noqa: E402
 
-_FORWARDED = (
+_ATTENDED = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
-    *(signal.SIGUSR1, signal.SIGUSR2),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD),
 )
 
 
@@ -40,19 +40,24 @@ class Foreground(subprocess.Popen[bytes]):
 
     def __init__(self, command: list[str], launch: Launch) -> None:
         """No thread may run yet, because of `preexec_fn`."""
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, there is no exit status.
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # If it is ignored, there is no exit status.
         for descriptor in launch.fds:
             os.set_inheritable(descriptor, True)
-        self._early: list[int] | None = []  # The signals that come before the command has started.
-        for number in _FORWARDED:
-            if signal.getsignal(number) != signal.SIG_IGN:  # nohup's stay ignored.
-                signal.signal(number, self._forward)
-        prepare = partial(_prepare, os.getpid(), launch.tag)
+        # They stay pending until `attend` asks for them, and so none is lost as the command starts.
+        parent, mask = os.getpid(), signal.pthread_sigmask(signal.SIG_BLOCK, _ATTENDED)
+
+        def prepare() -> None:
+            _prepare(parent, launch.tag)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
         with topology.children_bound_to(launch.cpus):
             super().__init__(command, env=launch.env, close_fds=False, preexec_fn=prepare)
-        early, self._early = self._early, None
-        for each in early:
-            self.send_signal(each)
+
+    def attend(self) -> None:
+        """Pass signals on until it has ended."""
+        while self.poll() is None:
+            if (number := _next_signal()) and number != signal.SIGCHLD:
+                self.send_signal(number)
 
     def end_alike(self) -> int:
         """Its exit status. If it has died of a signal, this process dies of the same."""
@@ -60,15 +65,9 @@ class Foreground(subprocess.Popen[bytes]):
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             with suppress(OSError):  # Nobody may set SIGKILL's.
                 signal.signal(-self.returncode, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [-self.returncode])
             signal.raise_signal(-self.returncode)
         return self.returncode if self.returncode >= 0 else 128 - self.returncode
-
-    def _forward(self, number: int, _: object) -> None:
-        """A terminal sends Ctrl-C and Ctrl-\\ to the command itself."""
-        if self._early is not None:
-            self._early.append(number)
-        elif number not in (signal.SIGINT, signal.SIGQUIT) or not _has_the_terminal():
-            self.send_signal(number)
 
 
 class Child(subprocess.Popen[bytes]):
@@ -142,10 +141,13 @@ def _prepare(parent: int, tag: int | None) -> None:
     tags.put(os.getpid(), tag)
 
 
-def _has_the_terminal() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+def _next_signal() -> int | None:
+    """None for one from the terminal, such as Ctrl-C, which the command has got as well."""
+    keys = signal.SIGINT, signal.SIGQUIT
+    if sys.platform == "linux":
+        sent = signal.sigwaitinfo(_ATTENDED)
+        return None if sent.si_signo in keys and not sent.si_pid else sent.si_signo
+    return None if (number := signal.sigwait(_ATTENDED)) in keys else number
 
 
 def _heeds(pid: int, signals: Collection[int]) -> bool:

@@ -21,7 +21,7 @@ _BATCH_FILES = (".bat", ".cmd")
 
 def become(command: list[str], launch: Launch) -> int:
     """An `exec` would return to the shell at once, and would end the claim."""
-    (child := Foreground(command, launch)).wait()
+    (child := Foreground(command, launch)).attend()
     return child.end_alike()
 
 
@@ -67,6 +67,9 @@ class Foreground(Child):
         for number in (signal.SIGINT, signal.SIGBREAK):  # The console sends them to the child too.
             signal.signal(number, signal.SIG_IGN)
         super().__init__(command, launch, stdin=None)
+
+    def attend(self) -> None:
+        self.wait()
 
     def end_alike(self) -> int:
         self.let_go()

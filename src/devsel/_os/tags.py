@@ -12,17 +12,21 @@ from typing import Any
 from _devsel_hook.notes import TAG
 from devsel._os import files, processes
 
+_LOWEST = sys.maxsize // 2  # So that a tag is no hindrance, if a program ever goes by this limit.
+
 
 def new() -> int:
-    """It lies in the upper half of the limits, in case a program ever goes by this one."""
-    half = sys.maxsize // 2
-    return half + int.from_bytes(os.urandom(8), "big") % half
+    return _LOWEST + int.from_bytes(os.urandom(8), "big") % _LOWEST
 
 
 def of(pid: int) -> int | None:
     """None if the process has gone, or is another user's."""
     limits = _limits(pid)
     return limits[0] if limits else None
+
+
+def has_one(pid: int) -> bool:
+    return _LOWEST <= (of(pid) or 0) <= sys.maxsize
 
 
 def put(pid: int, tag: int | None) -> bool:
@@ -34,8 +38,8 @@ def put(pid: int, tag: int | None) -> bool:
 
 
 def bearers(tag: int) -> set[int]:
-    """The living processes that have the tag. If it gives none, none is left."""
-    seen: set[int] = set()
+    """The other living processes that have the tag. If it gives none, none is left."""
+    seen = {os.getpid()}
     while new_pids := set(files.numbered_entries("/proc")) - seen:
         seen |= new_pids
         if found := {pid for pid in new_pids if of(pid) == tag and not processes.has_ended(pid)}:

@@ -173,7 +173,7 @@ class Machine:
 
     def open_ledger(self, request: Request) -> Ledger:
         """The devices that this process has named are as free for it as they were before."""
-        locks = self.claim_of_use.locks if self.claim_of_use else []
+        locks = (lock for own in (self.claim_of_use, *self.enclosing) if own for lock in own.locks)
         shares = [str(lock.lease) for lock in locks if lock.lease.tenure == "share"]
         return Ledger(
             self.numbering_env,

@@ -22,10 +22,7 @@ def be_seen(met: Met, picker: Picker, request: Request, machine: Machine) -> Non
         for device in share_of(verdict, machine.rank_for(request))
         if device.backend != "cpu"
     ]
-    # After use(selection), a share would keep up the selection's claim beyond its `with` block.
-    source = request.wanted.source
-    is_seen = request.beneficiary == "this process" and source and source.leases
-    if request.only_looks or is_seen or not named:
+    if request.only_looks or not named or _uses_a_blocks_claim(request, machine):
         return
     if not (ledger := picker.open_ledger_if_possible()):
         return
@@ -38,6 +35,13 @@ def be_seen(met: Met, picker: Picker, request: Request, machine: Machine) -> Non
             met.claim.locks += ledger.share(device).locks
     if not ledger.view.still_stand(met.holds):
         raise NoDeviceError("your hold has just ended. Take another with `devsel hold`.")
+
+
+def _uses_a_blocks_claim(request: Request, machine: Machine) -> bool:
+    """After use(selection), a share would keep up the selection's claim beyond its `with` block."""
+    of_blocks = {str(lock.lease) for claim in machine.enclosing for lock in claim.locks}
+    is_inside = not of_blocks.isdisjoint(machine.leases_for(request))
+    return is_inside and request.beneficiary == "this process"
 
 
 def _on_others_claims(claimed: list[Device], ledger: Ledger) -> list[str]:

@@ -73,8 +73,7 @@ class Picker:
         lockable = list(filter(self._is_lockable, matches))
         if lockable:
             self._open_ledger(lockable)
-        if self.ledger:
-            self.ledger.view.enter(self._holds([(m, m.candidates) for m in matches]))
+        self.enter_holds(matches)
         self._facts.unmeasured = {d for m in matches if m.term.needs_load for d in m.candidates}
         for match in matches:
             # `explain` gives a reason for every device.
@@ -104,6 +103,10 @@ class Picker:
         """Raise if the job's user has cancelled it first."""
         if self.ledger and self.ledger.queue.leave():
             raise BusyError(f"the wait for {quoted(str(self._selector))} was cancelled.")
+
+    def enter_holds(self, matches: list[Match]) -> None:
+        if self.ledger:
+            self.ledger.view.enter(self._holds([(match, match.candidates) for match in matches]))
 
     def _holds(self, devices: list[tuple[Match, list[Device]]]) -> list[Lease]:
         """Only a term that says `held` gets inside the user's holds."""

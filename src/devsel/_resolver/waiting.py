@@ -105,6 +105,7 @@ class Wait:
 
     def _stand_in_queue(self, busy: list[Busy], ledger: Ledger) -> None:
         """Queue until another attempt could succeed, or until the time is up."""
+        self._picker.enter_holds([match for each in busy for match in each.awaited])
         watches = [_Watch(each, ledger) for each in busy]
         demand = self._picker.keeping.demand(busy)
         measured_at = time.monotonic()

@@ -73,7 +73,8 @@ def test_optuna_gets_a_value_for_each_trial(host):
 def test_joblib_gets_the_results_in_order(host, workers):
     supplies.require_module("joblib")
     result = host.python(recipe("joblib")[0].replace("threads", workers))
-    assert (result.value, result.stderr) == ([n / 10 for n in range(10)], "")
+    others = [line for line in result.stderr.splitlines() if "devsel: waiting for" not in line]
+    assert (result.value, others) == ([n / 10 for n in range(10)], [])
     assert_placed(host, 10)
 
 

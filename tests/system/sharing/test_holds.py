@@ -4,7 +4,19 @@ import sys
 
 import pytest
 
-from jobs import ALICE, BOB, allocate, allocating, finish, holding, is_free, keepers, queue, spare
+from jobs import (
+    ALICE,
+    BOB,
+    allocate,
+    allocating,
+    finish,
+    holding,
+    is_free,
+    keepers,
+    queue,
+    spare,
+    waiting,
+)
 from rig import supplies
 from rig.host import next_value
 from support import cards, eventually
@@ -131,3 +143,21 @@ def test_a_bad_hold_holds_nothing(on, words, message):
     host = on("nvidia-two")
     assert message in host.devsel("hold", *words, status=2).stderr
     assert queue(host)["holders"] == []
+
+
+def test_a_resolved_selection_inside_a_hold_keeps_its_card(on):
+    host = on("nvidia-two")
+    host.devsel("hold", "1")
+    code = "import devsel; devsel.use(devsel.resolve('held')); print({}); input()"
+    next_value(host.start(sys.executable, "-uc", code, stdin=-1))
+    host.devsel("release")
+    assert not is_free(host, "1,reserve=1G")
+
+
+def test_a_waiter_with_a_second_choice_has_its_place_inside_the_hold(on):
+    host = on("nvidia-two")
+    host.devsel("hold", "0")
+    job, _ = holding(host, "held,free"), holding(host, "1,free")
+    first, _ = waiting(host, "held,free|free"), waiting(host, "held,free")
+    finish(job)
+    assert next_value(first) == cards(0)

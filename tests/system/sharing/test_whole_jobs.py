@@ -10,6 +10,7 @@ import pytest
 from jobs import (
     ALICE,
     BOB,
+    CONTAINER,
     USER,
     allocate,
     allocating,
@@ -316,3 +317,51 @@ def test_naming_another_users_card_says_whose_it_is(on):
     (line,) = result.stderr.splitlines()
     assert line.startswith("devsel: cuda:0 is held by daemon (")
     assert f"pid {job.pid}" in line
+
+
+def test_jobs_that_have_named_the_same_cards_may_each_pick_among_them(on):
+    host = on("nvidia-two")
+    code = (
+        "import devsel, witness as w; print({}); input(); devsel.use('free'); w.report(); input()"
+    )
+    jobs = [host.start(sys.executable, "-uc", code, env={"DEVSEL": "0,1"}, stdin=-1) for _ in "ab"]
+    for job in jobs:
+        next_value(job)
+    for number, job in enumerate(jobs):
+        print(file=job.stdin, flush=True)
+        assert next_value(job) == cards(number)
+
+
+def test_inside_a_job_that_has_named_cards_a_pick_goes_round_a_sibling(on):
+    script = "devsel run 0 -- sh -c 'echo; exec sleep 60' | (read _; DEVSEL=free python -m witness)"
+    assert next_value(
+        on("nvidia-two").start("devsel", "run", "0,1", "--", "sh", "-c", script)
+    ) == cards(1)
+
+
+def test_a_pool_on_named_cards_is_not_in_the_way_of_its_own_block(on):
+    code = """
+        with devsel.DevicePoolExecutor("0"), devsel.claim("free") as selection:
+            witness.report(str(selection))
+    """
+    assert run(on(ONE), code).value == "cuda:0"
+
+
+def test_going_back_to_an_earlier_selection_is_seen(on):
+    host = on("nvidia-two")
+    code = "from devsel import use; first = use('0'); use('1'); use(first); print({}); input()"
+    next_value(host.start(sys.executable, "-uc", code, stdin=-1))
+    assert [each["devices"] for each in queue(host)["holders"]] == [["cuda:0"]]
+
+
+@pytest.mark.parametrize("prefix", [(), (*CONTAINER, "--mount-proc")], ids=["keeper", "no keeper"])
+def test_a_second_use_is_not_offered_what_a_forked_child_still_has(on, prefix):
+    supplies.require_namespaces()
+    host = on(ONE)
+    script = host.script("""
+        import os, time, devsel
+        devsel.use("reserve=10G")
+        os.fork() or (os.close(1), os.close(2), time.sleep(5), os._exit(0))
+        devsel.use("reserve=20G")
+    """)
+    assert "at most" in host.run(*prefix, sys.executable, script, status=1).stderr
