@@ -59,6 +59,7 @@ def main(arguments: Arguments) -> int:
         status = status or 128 + min(signals.ending)
     for copy in copies:
         copy.let_go()
+    grant.claim.release()  # A thread that hangs in a driver could keep this process from ending.
     for line in peaks.lines():
         say_patiently(line)
     return status

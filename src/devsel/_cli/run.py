@@ -64,6 +64,7 @@ def _run_and_measure(command: list[str], launch: Launch, grant: Grant) -> int:
     grant.note_start(grant.plan, child.pid)
     peaks = Peaks(grant, {child.pid: grant.plan})
     child.attend()
+    grant.claim.release()  # A thread that hangs in a driver could keep this process from ending.
     with suppress(OSError):  # The command's status matters more.
         for line in peaks.lines():
             say(line)

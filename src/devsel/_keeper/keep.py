@@ -15,7 +15,7 @@ from devsel._claims.directory import Directory
 from devsel._claims.notices import HOLD, Posting
 from devsel._errors import DevselError
 from devsel._keeper.orders import Orders
-from devsel._os import processes, tags
+from devsel._os import files, processes, tags
 
 assert sys.platform != "win32"
 
@@ -25,10 +25,12 @@ _PAUSE = 1  # seconds between searches for a job's new processes, at the least
 _SHARE_OF_A_CORE = 0.001  # for those, on a machine with thousands of processes
 _POLL = 0.1  # seconds between looks at what no descriptor tells of
 _PIDFD_OPEN = 434  # The system call, which Linux has from 5.3 on. Some builds of Python lack it.
+_PR_SET_NAME, _NAME = 15, "devsel-keeper"
 _libc = ctypes.CDLL(None)
 
 
 def main(pipe: int) -> None:
+    _libc.prctl(_PR_SET_NAME, _NAME.encode())
     with open(pipe, "rb") as file:
         message = file.read()
     if message:
@@ -49,10 +51,13 @@ def _keep_job(orders: Orders, directory: Directory) -> None:
         began = time.process_time()
         if not (living := tags.bearers(orders.tag)):
             return looks.stop()
+        keepers = {
+            pid for pid in living if files.read(f"/proc/{pid}/comm") == _NAME
+        }  # Of inner jobs.
         pause = max(_PAUSE, (time.process_time() - began) / _SHARE_OF_A_CORE)
         deadline = time.monotonic() + pause
         while living and (seconds_left := deadline - time.monotonic()) > 0:
-            names.show(living)
+            names.show(living - keepers)
             looks.go_on(living)
             living -= _wait_for_an_end(living, min(seconds_left, _PAUSE))
 

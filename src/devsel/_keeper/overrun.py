@@ -13,6 +13,7 @@ from devsel._claims.room import memory_of
 from devsel._device import Device
 from devsel._frameworks.cap import reservation_for
 from devsel._keeper.orders import TOLD
+from devsel._os import tags
 from devsel._text import size
 from devsel.backends._registry import INSTALLED
 from devsel.backends._visit import Visit
@@ -24,6 +25,7 @@ def look() -> int:
     """The exit status. A job that has no word from this must hear nothing of its errors either."""
     paths, leases, has_stderr = marshal.loads(bytes.fromhex(sys.argv[2]))
     sys.path += paths
+    tags.put(os.getpid(), tags.new())  # If it hangs, it must not keep an outer job's card.
     stderr = os.dup(2)
     os.dup2(1, 2)
     with suppress(Exception), Visit():

@@ -1,6 +1,5 @@
 """Taking devices for a choice: measure them, look at the claims, pick, and lock."""
 
-import math
 import sys
 import time
 from collections.abc import Collection, Iterator
@@ -9,7 +8,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from _devsel_hook.interrupts import Waiting
-from devsel._claims.claim import Claim
 from devsel._claims.lease import Lease
 from devsel._claims.ledger import Ledger, Want
 from devsel._claims.standing import Standing, obstacles_in
@@ -21,17 +19,15 @@ from devsel._resolver.attempt import Busy, Met, share_of
 from devsel._resolver.keeping import Keeping
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request
+from devsel._resolver.shortfall import Shortfall
 from devsel._selector.match import Match, Verdict
 from devsel._selector.pick import (
     Facts,
-    Prospect,
     could_be_met,
     in_order_of_preference,
     is_idle,
-    is_worth_waiting_for,
     objection_to,
     pick,
-    prospect_of,
     takes_the_first_idle,
 )
 from devsel._selector.terms import Selector, Term
@@ -307,51 +303,11 @@ class Picker:
             raise next(iter(faults.values()))
 
     def _busy(self, verdicts: list[Verdict]) -> Busy:
-        facts = self._facts
-        reasons: dict[Device, str] = {}
-        for verdict in verdicts:
-            reasons |= {device: verdict.match.reasons[device] for device in verdict.match.unfit}
-            reasons |= verdict.reasons
         awaited = [
-            verdict.match
+            verdict
             for verdict in verdicts
             if self._is_lockable(verdict.match)
             and self._request.locking_of(verdict.match.term) == "required"
         ]
-        candidates = [(match, device) for match in awaited for device in match.candidates]
-        return Busy(
-            awaited=awaited,
-            prospects={
-                device: self._prospect(device)
-                for verdict in verdicts
-                if verdict.match in awaited
-                # A term that could be met now needs no more than it would take.
-                for device in verdict.taken or verdict.match.candidates
-                if is_worth_waiting_for(verdict.match, device, facts)
-            },
-            kept_by_this_job={d for _, d in candidates if self._is_kept_by_this_job(d)},
-            reasons=reasons,
-            obstacles=facts.obstacles,
-            shared={d for match, d in candidates if match.term.pick == "free"} & facts.shared,
-            rooms=facts.rooms,
-            users={device: facts.other_pids(device) for device in reasons},
-        )
-
-    def _prospect(self, device: Device) -> Prospect:
-        jobs = self._standings[device].jobs if device in self._standings else {}
-        ages = (stamp.seconds_ago + 1 if stamp else math.inf for stamp in jobs.values())
-        return prospect_of(device, self._facts, len(jobs), max(ages, default=math.inf))
-
-    def _is_kept_by_this_job(self, device: Device) -> bool:
-        """Whether what is in the way is this job's own, and so outlasts any wait."""
-        held = self._machine.claim_of_use or Claim()
-        if held.overlaps(device, "claim") and not self._machine.claim_replaced_by(self._request):
-            return True
-        blocks = Claim(lock for claim in self._machine.enclosing for lock in claim.locks)
-        if blocks.overlaps(device, "claim"):
-            return True
-        if room := self._facts.rooms.get(device):
-            own = sum(room.reservations.get(e.start, 0) for e in blocks.reservations_on(device))
-            return bool(own) and room.needed > room.most - own
-        is_inside_one = device in self._standings and self._standings[device].parent
-        return bool(is_inside_one) or any(c.overlaps(device, "reservation") for c in (held, blocks))
+        shortfall = Shortfall(self._facts, self._standings, self._request, self._machine)
+        return shortfall.as_busy(verdicts, awaited)

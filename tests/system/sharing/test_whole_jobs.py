@@ -163,6 +163,15 @@ def test_a_child_of_an_earlier_use_keeps_that_card(on):
     assert run(on("nvidia-two"), code).values == [[], ["cuda:0"]]
 
 
+def test_a_job_that_selects_again_is_still_named_as_the_holder_of_its_claim(on):
+    supplies.require_host_pids()
+    host = on(ONE)
+    code = "import devsel, time; devsel.use('0'); time.sleep(1.5); print({}); input()"
+    next_value(job := host.start(sys.executable, "-uc", code, env={"DEVSEL": "free"}, stdin=-1))
+    found = [(each["kind"], each["pid"]) for each in queue(host)["holders"]]
+    assert found == [("claim", job.pid), ("share", job.pid)]
+
+
 def test_the_helper_of_multiprocessing_keeps_no_card_of_an_earlier_use(on):
     code = """
         from multiprocessing import get_context
