@@ -203,6 +203,14 @@ def test_reservations_share_the_card_until_it_is_full(host):
     assert is_free(host, "cuda:0,reserve=40%", env={"DEVSEL_WAIT": 30})
 
 
+def test_a_job_that_takes_more_than_it_has_reserved_is_told(host):
+    supplies.require_host_pids()
+    allocate(job := allocating(host, "devsel", "run", "cuda:0,reserve=1G", "--"), 2)
+    (holder,) = queue(host)["holders"]
+    assert (holder["pid"], holder["overrun"]) == (job.pid, True)
+    assert "has reserved 1.0 GiB" in job.stderr.readline()
+
+
 @pytest.mark.parametrize(("guard", "is_kept"), [("keep", True), ("warn", False)])
 def test_the_guard_acts_on_a_mask_that_names_another_card(host, guard, is_kept):
     code = "import os, witness; os.environ['CUDA_VISIBLE_DEVICES'] = '99'; witness.report()"
@@ -323,6 +331,6 @@ class TestWithTorch:
         only = "-k", "not computes_on_the_card"
         log = host.run(*supplies.without_network(), *suite, *only, env=env).stdout
         passed = re.findall(r"test_(\w+)\.py::\S+.* PASSED", log)
-        assert passed.count("one_card") == 16
+        assert passed.count("one_card") == 17
         assert passed.count("real_libcuda") == 12
         assert passed.count("conformance") >= 16
