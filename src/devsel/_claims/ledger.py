@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _GATE_PATIENCE = 0.5  # seconds
-_LETTING_GO, _KEEPER_PATIENCE = 0.5, 10  # seconds that a keeper may take, and the most that it can
+_LETTING_GO, _KEEPER_PATIENCE = 1, 10  # seconds that a keeper may take, and the most that it can
 # Jobs that race may all withdraw, so a device counts as claimed only after this many refusals.
 _MOST_REFUSALS = 4
 _POLL, _SLOWEST_POLL = 0.005, 1  # seconds

@@ -62,7 +62,9 @@ class Standing:
         """Whether all the known processes of a job have ended, or a child's job may have."""
         if not self._view.reusable.can_give_up(self._device):
             return True
-        near = (e for e, stamp in self.jobs.items() if stamp and stamp.is_from_this_namespace)
+        siblings = self.reservations if self.parent else []
+        stamps = self.jobs | {e: stamp_of(self._view.directory.reader, e) for e in siblings}
+        near = (e for e, stamp in stamps.items() if stamp and stamp.is_from_this_namespace)
         jobs = map(self._view.with_workers, near)
         return any(all(map(processes.has_ended, job.workers or [job.pid])) for job in jobs)
 

@@ -25,7 +25,9 @@ def main(arguments: Arguments) -> int:
         with closing(Ledger(machine.numbering_env, create=False)) as ledger:
             ledger.end_holds(holds)
         names = {lock_key(device): str(device) for device in machine.inventory.everything()}
-    print(printable(f"Released {listed(dict.fromkeys(names.get(h.key, h.key) for h in holds))}."))
+    keys = {hold.key for hold in holds}
+    released = [name for key, name in names.items() if key in keys] + sorted(keys - names.keys())
+    print(printable(f"Released {listed(released)}."))
     return 0
 
 

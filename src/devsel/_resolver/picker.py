@@ -78,17 +78,17 @@ class Picker:
             else:
                 self._measure(match, match.candidates)
         self._settled_at = time.monotonic() + _SETTLING
-        result = self._pick_and_lock(matches, lockable)
-        has_no_other_way = self._request.patience and len(self._selector.choices) == 1
-        will_wait = has_no_other_way or (self.ledger and self.ledger.queue.has_joined)
+        with suppress(NoDeviceError):
+            if self._is_final(result := self._pick_and_lock(matches, lockable)):
+                return result
+            if isinstance(result, Met):
+                result.claim.release()
         # Another job has been quicker, or one has ended so lately that its keeper is still there.
-        if isinstance(result, Busy) and (self._facts.unmeasured or not will_wait):
-            if self.ledger and not will_wait:
-                self.ledger.outwait_keepers([d for match in lockable for d in match.candidates])
-            for match in matches:
-                self._measure(match, self._facts.unmeasured.intersection(match.candidates))
-            result = self._pick_and_lock(matches, lockable)
-        return result
+        if self.ledger and not self.ledger.queue.has_joined:
+            self.ledger.outwait_keepers([d for match in lockable for d in match.candidates])
+        for match in matches:
+            self._measure(match, self._facts.unmeasured.intersection(match.candidates))
+        return self._pick_and_lock(matches, lockable)
 
     def open_ledger_if_possible(self) -> Ledger | None:
         with suppress(DevselError):
@@ -223,6 +223,14 @@ class Picker:
         if isinstance(picked, Met):
             picked.claim = claim
         return picked
+
+    def _is_final(self, result: Met | Busy) -> bool:
+        """A request looks once more before it fails, takes its next choice or shares a device."""
+        if isinstance(result, Met):
+            return all(lock.lease.tenure != "share" for lock in result.claim.locks)
+        has_no_other_way = self._request.patience and len(self._selector.choices) == 1
+        will_wait = has_no_other_way or (self.ledger and self.ledger.queue.has_joined)
+        return bool(will_wait) and not self._facts.unmeasured
 
     def _look(self, lockable: list[Match]) -> None:
         """Note what other jobs hold, or wait for, on the candidates."""

@@ -179,6 +179,8 @@ def test_each_copy_of_a_command_has_the_reservation_on_its_card(on):
     job = host.start("devsel", "each", "reserve=20G,count=2", "--", "sh", "-c", "echo; sleep 600")
     job.stdout.readline()
     assert [spare(host, device) for device in "01"] == [4, 4]
+    job.terminate()  # Its copies have process groups of their own, which would outlive the test.
+    job.wait()
 
 
 @pytest.mark.parametrize(("options", "workers"), [("-n 3", 3), ("-d --tx 2*popen", 2), ("", 1)])

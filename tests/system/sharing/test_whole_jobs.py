@@ -135,6 +135,41 @@ def test_the_next_request_never_meets_the_keeper_of_a_job_that_is_over(on, selec
     assert run(on(ONE), code).values == ["cuda:0"] * 3
 
 
+@pytest.mark.parametrize(
+    ("outer", "own", "childs", "second"),
+    [
+        ("cuda", "cuda", "free", "best"),
+        ("cuda", "reserve=20G", "reserve=18G", "reserve=19G"),
+        ("reserve=20G", "cuda", "reserve=18G", "reserve=19G"),
+    ],
+    ids=["best", "own reservation", "inside a reservation"],
+)
+def test_a_slow_keeper_makes_no_request_fail_or_share(on, outer, own, childs, second):
+    code = f"""
+        import psutil, subprocess, threading, witness
+        from devsel import use
+        use({own!r})
+        command = ["env", "INNER=1", "devsel", "run", {childs!r}, "--", "sh", "-c", "echo; cat"]
+        with subprocess.Popen(command, stdin=-1, stdout=-1) as job:
+            job.stdout.readline()
+            witness.report([])
+            keeper = psutil.Process(int(input()))
+            keeper.suspend()
+        threading.Timer(0.2, keeper.resume).start()
+        use({second!r})
+        witness.report([])
+        input()
+    """
+    host = on(ONE)
+    job = host.start("devsel", "run", outer, "--", sys.executable, host.script(code), stdin=-1)
+    next_value(job)
+    (keeper,) = eventually(lambda: [each for each in keepers(host) if "INNER" in each.environ()])
+    print(keeper.pid, file=job.stdin, flush=True)
+    next_value(job)
+    kinds = {each["kind"] for each in queue(host)["holders"] if each["pid"] == job.pid}
+    assert kinds in ({"claim"}, {"reservation"})
+
+
 def test_a_keeper_is_no_child_and_keeps_no_reader_of_a_launcher_waiting(on):
     code = """
         import subprocess
