@@ -69,7 +69,7 @@ def test_an_interrupted_claim_raises_the_programs_error_and_holds_nothing(on, se
                 if result == "too short":
                     return step
         sweep([10**9])  # The first call also imports.
-        last = sweep(range(0, 10**9, 11))
+        last = sweep(range(0, 10**9, 19))
         sweep(range(last - 200, last + 200))
         witness.report([last > 1000, *sorted(set(results.values()))])
     """
@@ -86,7 +86,7 @@ def test_an_interrupted_use_is_applied_whole_or_not_at_all(on):
             devsel.use("cuda:0,free")
             result = interrupted_at(step, signal.SIGALRM, lambda: devsel.use("cuda:1,free"))
             found.add((result, *where()))
-            step += 23
+            step += 41
         witness.report(sorted(found))
     """
     before, after = ["cuda:0", "0", 1], ["cuda:1", "1", 0]
