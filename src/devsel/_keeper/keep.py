@@ -51,13 +51,11 @@ def _keep_job(orders: Orders, directory: Directory) -> None:
         began = time.process_time()
         if not (living := tags.bearers(orders.tag)):
             return looks.stop()
-        keepers = {
-            pid for pid in living if files.read(f"/proc/{pid}/comm") == _NAME
-        }  # Of inner jobs.
+        inner_keepers = {pid for pid in living if files.read(f"/proc/{pid}/comm") == _NAME}
         pause = max(_PAUSE, (time.process_time() - began) / _SHARE_OF_A_CORE)
         deadline = time.monotonic() + pause
         while living and (seconds_left := deadline - time.monotonic()) > 0:
-            names.show(living - keepers)
+            names.show(living - inner_keepers)
             looks.go_on(living)
             living -= _wait_for_an_end(living, min(seconds_left, _PAUSE))
 
