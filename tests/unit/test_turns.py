@@ -12,7 +12,7 @@ def queue_of(arrivals, step=10**7):
     """Each arrival is a user's letter and the letters of the cards that it wants."""
     queue = []
     for count, (user, *cards) in enumerate(arrivals):
-        number = number_for(user, set(cards), queue, now=10**18 + count * step)
+        number = number_for(user, set(cards), queue[::-1], now=10**18 + count * step)
         queue = sorted([*queue, Place(number, user, set(cards))], key=lambda place: place.number)
     return queue
 
@@ -24,6 +24,7 @@ def queue_of(arrivals, step=10**7):
         ("Ax Ax Ax Bx", "ABAA"),
         ("Ax Ax Ax Bx Bx Cx Ax", "ABCABAA"),
         ("Ax Bx Cx Ax", "ABCA"),
+        ("Ax Ax Ax Ax Bx Bx Bx Cx Cx", "ABCABCABA"),
         ("Ax Ay Bxy", "AAB"),  # A's second job is its first for that card.
         ("Ax Ax Ay Ay Bx", "ABAAA"),
         ("Ax Ax By", "AAB"),
@@ -42,6 +43,19 @@ def test_nobody_passes_a_job_that_is_its_users_first_for_a_card(arrivals):
         earlier = {mark for each in before[:index] if each.uid == place.uid for mark in each.marks}
         if place.marks & new.marks and (place.marks - earlier or place.uid == new.uid):
             assert place.number < new.number
+
+
+@given(st.lists(st.sampled_from("ABC"), max_size=20))
+def test_each_users_nth_job_comes_before_anybodys_next(users):
+    order = [place.uid for place in queue_of([user + "x" for user in users])]
+    rounds = [order[:index].count(user) for index, user in enumerate(order)]
+    assert rounds == sorted(rounds)
+
+
+def test_the_queue_is_read_only_back_to_the_users_last_job():
+    from_the_back = reversed(queue_of(["Ax", "Bx"] * 10))
+    number_for("A", {"x"}, from_the_back, now=0)
+    assert len(list(from_the_back)) == 18
 
 
 @pytest.mark.parametrize(

@@ -179,17 +179,14 @@ def is_still_kept(directory: Directory, withdrawn: Notice) -> bool:
     return read(directory, _WITHDRAWN + withdrawn.name) is not None
 
 
-def owners(directory: Directory) -> dict[str, int]:
-    """The user of each notice. This clears away what this user's killed processes have left."""
-    found = {}
+def clear_away_leftovers(directory: Directory) -> None:
+    """Those of this user's killed processes, which no other user may remove."""
     for name in directory.folder.names():
         if name.startswith((TICKET, HOLD, _NEW, _WITHDRAWN)):
             with suppress(OSError):
                 status = directory.folder.stat(name)
-                is_old = abs(time.time() - status.st_mtime) > _SILENCE
-                if not is_old or status.st_uid != own_uid() or read(directory, name):
-                    found[name] = status.st_uid
-    return found
+                if status.st_uid == own_uid() and abs(time.time() - status.st_mtime) > _SILENCE:
+                    read(directory, name)  # It removes the file, unless a process still keeps it.
 
 
 def _fields(name: str) -> tuple[int | None, int | None, int | None]:

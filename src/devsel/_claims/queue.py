@@ -92,6 +92,7 @@ class Queue:
     def wait_for(self, terms: Terms, selector: str) -> None:
         """Join the queue, or stay in it on new terms."""
         if self._ticket is None:
+            notices.clear_away_leftovers(self._directory)
             self._since, self._listed_mtime = notices.moment(), None
             self._ticket = Posting(self._directory, TICKET, self._number_for(terms))
             # Other users could not remove a ticket that is left behind.
@@ -133,16 +134,12 @@ class Queue:
         )
 
     def _number_for(self, terms: Terms) -> int:
-        """While one user has the whole queue, only its last ticket matters."""
-        uid, owners = notices.own_uid(), notices.owners(self._directory)
-        is_alone = all(owner == uid for name, owner in owners.items() if name.startswith(TICKET))
-        places: list[turns.Place] = []
-        for waiter in self.ahead():
-            if (number := notices.number_in(waiter.ticket.name)) is not None:
-                places.append(turns.Place(number, waiter.ticket.uid, waiter.terms.marks))
-                if is_alone:
-                    break
-        return turns.number_for(uid, terms.marks, places[::-1], time.time_ns())
+        places = (
+            turns.Place(number, waiter.ticket.uid, waiter.terms.marks)
+            for waiter in self.ahead()
+            if (number := notices.number_in(waiter.ticket.name)) is not None
+        )
+        return turns.number_for(notices.own_uid(), terms.marks, places, time.time_ns())
 
     def _earlier(self) -> list[str]:
         """The tickets ahead of this one. They are listed again only if the directory changed."""
