@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
@@ -40,14 +41,18 @@ class Foreground(subprocess.Popen[bytes]):
 
     def __init__(self, command: list[str], launch: Launch) -> None:
         """No thread may run yet, because of `preexec_fn`."""
-        signal.signal(signal.SIGCHLD, lambda *_: None)  # If it is ignored, there is no exit status.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, there is no exit status.
         for descriptor in launch.fds:
             os.set_inheritable(descriptor, True)
         # They stay pending until `attend` asks for them, and so none is lost as the command starts.
         parent, mask = os.getpid(), signal.pthread_sigmask(signal.SIG_BLOCK, _ATTENDED)
+        heeded = [number for number in _ATTENDED if signal.getsignal(number) != signal.SIG_IGN]
+        self._strays = _catch(heeded)  # A thread that a driver has left does not block them.
 
         def prepare() -> None:
             _prepare(parent, launch.tag)
+            for number in heeded:
+                signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
         with topology.children_bound_to(launch.cpus):
@@ -55,6 +60,7 @@ class Foreground(subprocess.Popen[bytes]):
 
     def attend(self) -> None:
         """Pass signals on until it has ended."""
+        threading.Thread(target=_send_to_the_main_thread, args=[self._strays], daemon=True).start()
         while self.poll() is None:
             if (number := _next_signal()) and number != signal.SIGCHLD:
                 self.send_signal(number)
@@ -139,6 +145,26 @@ class Group(Child):
 def _prepare(parent: int, tag: int | None) -> None:
     die_with_parent(parent)
     tags.put(os.getpid(), tag)
+
+
+def _catch(signals: Iterable[int]) -> int:
+    """A pipe that gets the number of each of them, as a byte, from whichever thread takes it."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    for number in signals:
+        signal.signal(number, lambda *_: None)
+    return reader
+
+
+def _send_to_the_main_thread(caught: int) -> None:
+    """It would run no handler while it waits for a signal.
+
+    `sigtimedwait` is no way round that: after Ctrl-Z and `fg`, Python's returns stale memory.
+    """
+    while True:
+        if (number := os.read(caught, 1)[0]) in _ATTENDED:  # Any other would come round again.
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 def _next_signal() -> int | None:

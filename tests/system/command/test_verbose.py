@@ -9,7 +9,7 @@ import pytest
 from jobs import is_free
 from rig import supplies
 from rig.host import next_value
-from support import eventually, is_alive
+from support import eventually, is_alive, state
 
 # It keeps its memory until devsel's thread must have measured it, and then gives some back.
 PEAK = """
@@ -53,6 +53,59 @@ def test_a_signal_ends_a_measured_command_as_it_does_any_other(on, number):
     os.kill(job.pid, number)
     assert job.wait() == -number
     eventually(lambda: not is_alive(command) and is_free(host, "0,free"))
+
+
+# The command, with a thread such as a driver may leave behind.
+WITH_A_THREAD = """
+import runpy, threading
+(thread := threading.Thread(target=threading.Event().wait, daemon=True)).start()
+print([thread.native_id], flush=True)
+runpy.run_module("devsel", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda n: n.name)
+def test_a_measured_command_gets_a_signal_whichever_thread_takes_it(on, number):
+    host = on("none")
+    command = host.script(f"""
+        import signal, sys
+        signal.pthread_sigmask(signal.SIG_BLOCK, [{number}])
+        print([], flush=True)
+        sys.exit(signal.sigwait([{number}]))
+    """)
+    devsel = sys.executable, host.script(WITH_A_THREAD, "threaded.py")
+    job = host.start(*devsel, "run", "-v", "cpu", "--", sys.executable, command)
+    (thread,), _ = next_value(job), next_value(job)
+    os.kill(thread, number)  # Linux gives a signal that is sent to a thread's id to that thread.
+    assert job.wait() == number
+
+
+def test_a_measured_command_gets_one_ctrl_c_once(on):
+    host, (near, far) = on("none"), os.openpty()
+    command = host.script("""
+        import signal
+        wanted = signal.SIGINT, signal.SIGTERM
+        signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+        print([], flush=True)
+        for _ in wanted:
+            print([int(signal.sigwait(wanted))], flush=True)
+    """)
+    with open(near, "wb", buffering=0) as keyboard, open(far, "rb") as terminal:
+        words = "devsel", "run", "-v", "cpu", "--", sys.executable, command
+        job = host.start("setsid", "--ctty", *words, stdin=terminal, start_new_session=False)
+        next_value(job)
+        job.send_signal(signal.SIGSTOP)  # Or a second SIGINT might merge with the first.
+        eventually(lambda: state(job.pid) == "T")
+        keyboard.write(b"\x03")
+        assert next_value(job) == [signal.SIGINT]
+        job.send_signal(signal.SIGTERM)
+        job.send_signal(signal.SIGCONT)
+        assert (next_value(job), job.wait()) == ([signal.SIGTERM], 0)
+
+
+def test_a_measured_command_ignores_what_its_caller_ignores(on):
+    line = "trap '' HUP; exec devsel run -v cpu -- sh -c 'kill -HUP $$; echo alive'"
+    assert on("none").run("sh", "-c", line).stdout == "alive\n"
 
 
 def test_a_measured_command_has_its_input_and_its_errors(on):
