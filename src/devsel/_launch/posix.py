@@ -158,9 +158,9 @@ def _catch(signals: Iterable[int]) -> int:
 
 
 def _send_to_the_main_thread(caught: int) -> None:
-    """It would run no handler while it waits for a signal.
+    """Wake the main thread with each signal that another has taken, or it would wait for ever.
 
-    `sigtimedwait` is no way round that: after Ctrl-Z and `fg`, Python's returns stale memory.
+    It cannot wait with a time limit: after Ctrl-Z and `fg`, `sigtimedwait` may return garbage.
     """
     while True:
         if (number := os.read(caught, 1)[0]) in _ATTENDED:  # Any other would come round again.

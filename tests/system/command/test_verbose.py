@@ -55,7 +55,7 @@ def test_a_signal_ends_a_measured_command_as_it_does_any_other(on, number):
     eventually(lambda: not is_alive(command) and is_free(host, "0,free"))
 
 
-# The command, with a thread such as a driver may leave behind.
+# devsel itself, with a thread such as a driver may leave behind.
 WITH_A_THREAD = """
 import runpy, threading
 (thread := threading.Thread(target=threading.Event().wait, daemon=True)).start()
@@ -94,7 +94,7 @@ def test_a_measured_command_gets_one_ctrl_c_once(on):
         words = "devsel", "run", "-v", "cpu", "--", sys.executable, command
         job = host.start("setsid", "--ctty", *words, stdin=terminal, start_new_session=False)
         next_value(job)
-        job.send_signal(signal.SIGSTOP)  # Or a second SIGINT might merge with the first.
+        job.send_signal(signal.SIGSTOP)  # So that a SIGINT from devsel would arrive by itself.
         eventually(lambda: state(job.pid) == "T")
         keyboard.write(b"\x03")
         assert next_value(job) == [signal.SIGINT]
