@@ -31,9 +31,11 @@ __all__ = [
     "Placement",
     "Process",
     "Selection",
+    "Selector",
     "SelectorError",
     "TooLateError",
     "WorkerError",
+    "choose",
     "claim",
     "current",
     "devices",
@@ -45,17 +47,26 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from devsel._api import claim, current, devices, loads, resolve, use
+    from devsel import testing as testing
+    from devsel._api import choose, claim, current, devices, loads, resolve, use
     from devsel._launch.on import on
     from devsel._launch.pool import DevicePoolExecutor
+    from devsel._resolver.selector_type import Selector
     from devsel._selection import Selection
 else:
+    _HOMES = {
+        "on": "_launch.on",
+        "DevicePoolExecutor": "_launch.pool",
+        "Selector": "_resolver.selector_type",
+    }
 
     def __getattr__(name: str) -> object:
         """The names above are imported on first use, since DEVSEL needs none of them."""
+        if name == "testing":
+            return importlib.import_module("devsel.testing")
         if name not in __all__:
             raise AttributeError(f"module 'devsel' has no attribute {name!r}")
-        home = {"on": "_launch.on", "DevicePoolExecutor": "_launch.pool"}.get(name, "_api")
+        home = _HOMES.get(name, "_api")
         with Deferral():
             globals()[name] = getattr(importlib.import_module(f"devsel.{home}"), name)
         return globals()[name]

@@ -4,16 +4,18 @@ from devsel import _report
 from devsel._config.settings import Guard, Layer, Settings
 from devsel._device import Device, Load, shown
 from devsel._errors import NoDeviceError
+from devsel._frameworks.installed import FrameworkName, framework_named
 from devsel._os.environ import environment
 from devsel._plan.plan import Plan
 from devsel._process import in_force
 from devsel._process.claiming import Claiming
-from devsel._process.others import grant_for_others, machine_for_others
+from devsel._process.others import grant_for_others, machine_for_others, snapshot_for_looking
 from devsel._process.use import use_in_this_process
-from devsel._resolver.acquire import find_devices
+from devsel._resolver.acquire import acquire, find_devices
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request, Wanted
-from devsel._selection import Selection, plan_of
+from devsel._resolver.sight import Sight
+from devsel._selection import Selection, plan_of, serves
 from devsel.backends._visit import Visit
 
 _last_in_force: Selection | None = None
@@ -29,6 +31,7 @@ def use(
     guard: Guard | None = None,
     bind_cpus: bool | None = None,
     respawn: bool | None = None,
+    framework: FrameworkName | None = None,
 ) -> Selection:
     """Narrow this process and its children to `selector`.
 
@@ -41,11 +44,32 @@ def use(
     guard: "warn" or "off" lets the program's own write to a mask leave the selection.
     bind_cpus: run on the CPUs near the device.
     respawn: False never restarts. True restarts despite threads, children, stdin or files.
+    framework: take only devices that the installed "torch", "jax" or "dpctl" can run on.
     """
     settings = Settings(
         environment(), wait=wait, layer=layer, guard=guard, bind_cpus=bind_cpus, respawn=respawn
     )
-    return _selection_of(use_in_this_process(selector, default, settings, hide=hide))
+    needed = framework_named(framework)
+    plan = use_in_this_process(selector, default, settings, hide=hide, framework=needed)
+    return _selection_of(plan, needed.name if needed else None)
+
+
+def choose(selector: object = "auto", *, framework: FrameworkName | None = None) -> Selection:
+    """Choose among the devices that this process sees now. It is the call for a library.
+
+    Nothing is hidden, claimed, written or restarted, and a runtime may have started already.
+
+    framework: take only devices that the installed "torch", "jax" or "dpctl" can run on.
+    """
+    needed = framework_named(framework)
+    with Visit():
+        state, env = snapshot_for_looking()
+        request = Request.to_look("auto" if selector is None else selector, Settings(env))
+        grant = acquire(request, Sight(env, state.plan_in_force(env), needed))
+        _report.warn(grant.warnings)
+        selection = Selection(grant.plan, needed.name if needed else None, is_only_chosen=True)
+        _report.log(f"{grant.selector} -> {selection!r}", is_verbose=request.settings.verbose)
+    return selection
 
 
 def current() -> Selection | None:
@@ -106,10 +130,10 @@ def _find(selector: object, machine: Machine) -> list[Device]:
     return found
 
 
-def _selection_of(plan: Plan) -> Selection:
+def _selection_of(plan: Plan, framework: FrameworkName | None = None) -> Selection:
     """The same object for as long as the plan is the same, so that `use() is current()`."""
     global _last_in_force
     selection = _last_in_force
-    if selection is None or plan_of(selection) is not plan:
-        selection = _last_in_force = Selection(plan)
+    if selection is None or plan_of(selection) is not plan or not serves(selection, framework):
+        selection = _last_in_force = Selection(plan, framework)
     return selection

@@ -2,8 +2,12 @@
 
 from typing import Any
 
-# What a Selection of release 0.1.0 does not say.
-SELECTION_DEFAULTS = {"_guard": "warn", "_reserved": None, "_cap": None, "_origin": None}
+# What a Selection of one of those releases may not say.
+SELECTION_DEFAULTS = {
+    **dict.fromkeys(("_reserved", "_cap", "_origin", "_framework")),
+    "_guard": "warn",
+    "_is_only_chosen": False,
+}
 
 
 class Site:

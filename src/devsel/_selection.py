@@ -1,6 +1,8 @@
 """The public face of a plan. Pickles name this module."""
 
 import os
+import threading
+from contextlib import AbstractContextManager
 from typing import Any
 
 from _devsel_hook import notes
@@ -8,9 +10,9 @@ from devsel import _old_pickles
 from devsel._cluster.ranks import local_rank
 from devsel._config.settings import Settings
 from devsel._device import Device
-from devsel._errors import NoDeviceError
-from devsel._frameworks import memory
-from devsel._frameworks.devices import to_dpctl, to_jax, to_torch
+from devsel._errors import DevselError, NoDeviceError
+from devsel._frameworks import devices, memory
+from devsel._frameworks.installed import FrameworkName
 from devsel._memory import Memory
 from devsel._os.environ import environment
 from devsel._plan import handover, record
@@ -19,11 +21,29 @@ from devsel._text import listed
 from devsel.backends._visit import Visit
 
 
-class Selection:
-    """Chosen devices. `use`, `resolve`, `claim` and `current` make these; programs do not."""
+class _Blocks(threading.local):
+    """The `with` blocks that each thread is in. Each thread has a current device of its own."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self) -> None:
+        self.entered: list[AbstractContextManager[object]] = []
+
+
+_blocks = _Blocks()
+
+
+class Selection:
+    """Chosen devices. devsel's functions make these; programs do not.
+
+    In a `with` block, `device` is torch's current device, or JAX's if it was chosen for JAX.
+    """
+
+    def __init__(
+        self, plan: Plan, framework: FrameworkName | None = None, *, is_only_chosen: bool = False
+    ) -> None:
+        """The plan of one that `is_only_chosen` is for children, and its names do not hold here."""
         self._plan = plan
+        self._framework = framework
+        self._is_only_chosen = is_only_chosen
 
     @property
     def devices(self) -> list[Device]:
@@ -38,14 +58,21 @@ class Selection:
 
     @property
     def torch_name(self) -> str:
-        """What torch calls `device` under this selection, such as "cuda:0"."""
-        plan = self._seated()
-        if (name := plan.torch_names[plan.position]) is None:
+        """What torch calls `device` under this selection, such as "cuda:0".
+
+        From `resolve` and `claim`, that is its name in a child that gets `environ()`.
+        """
+        if (name := self._torch_name()) is None:
             raise NoDeviceError(
                 f"torch has no name for {self.device}: it uses no OpenCL device, and no integrated "
                 "GPU beside a discrete one. Use to_dpctl(), or select an xpu device alone."
             )
         return name
+
+    @property
+    def ordinal(self) -> int | None:
+        """The runtime's own number for `device` in this process. None for the CPU."""
+        return devices.ordinal(self.device, environment())
 
     @property
     def reserved(self) -> int | None:
@@ -67,15 +94,15 @@ class Selection:
 
     def to_torch(self) -> Any:
         """`device` as a `torch.device`, made torch's current one."""
-        return to_torch(self.device, environment())
+        return devices.to_torch(self.device, environment())
 
     def to_dpctl(self) -> Any:
         """`device` as a `dpctl.SyclDevice`."""
-        return to_dpctl(self.device, environment())
+        return devices.to_dpctl(self.device, environment())
 
     def to_jax(self) -> Any:
         """`device` as a `jax.Device`."""
-        return to_jax(self.device, environment())
+        return devices.to_jax(self.device, environment())
 
     def memory(self) -> Memory:
         """The memory of `device` in bytes: the driver's figures, and torch's for this process."""
@@ -94,11 +121,25 @@ class Selection:
         """Start the peaks of `memory()` again from the present figures."""
         memory.reset_peaks(self.device, environment())
 
+    def __enter__(self) -> "Selection":
+        making_current = devices.in_jax if self._framework == "jax" else devices.in_torch
+        (block := making_current(self.device, environment())).__enter__()
+        _blocks.entered.append(block)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _blocks.entered.pop().__exit__(None, None, None)
+
     def __str__(self) -> str:
         return listed(self._plan.devices)
 
     def __repr__(self) -> str:
-        return f"<Selection {self._seated().summary()}>"
+        plan = self._seated()
+        try:
+            name = self._torch_name()
+        except DevselError:  # It was chosen in another process, or has been hidden since.
+            name = None
+        return f"<Selection {plan.summary(name)}>"
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Selection):
@@ -109,10 +150,19 @@ class Selection:
         return hash(self._plan.devices)
 
     def __getstate__(self) -> dict[str, Any]:
-        return record.encode(self._plan) | {"_devices": self.devices}
+        own = {"_framework": self._framework, "_is_only_chosen": self._is_only_chosen}
+        return record.encode(self._plan) | {"_devices": self.devices} | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._plan = record.decode(_old_pickles.SELECTION_DEFAULTS | state)
+        state = _old_pickles.SELECTION_DEFAULTS | state
+        self._plan = record.decode(state)
+        self._framework, self._is_only_chosen = state["_framework"], state["_is_only_chosen"]
+
+    def _torch_name(self) -> str | None:
+        plan = self._seated()
+        if self._is_only_chosen:
+            return devices.torch_name_here(self.device, environment())
+        return plan.torch_names[plan.position]
 
     def _seated(self) -> Plan:
         """A launcher may fork its ranks after selecting, so the rank is looked up at each use."""
@@ -121,3 +171,7 @@ class Selection:
 
 def plan_of(selection: Selection) -> Plan:
     return selection._plan  # noqa: SLF001 (Programs must not come to rely on it.)
+
+
+def serves(selection: Selection, framework: FrameworkName | None) -> bool:
+    return framework in (None, selection._framework)  # noqa: SLF001

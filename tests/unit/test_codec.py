@@ -161,7 +161,7 @@ def test_a_record_with_any_field_replaced_is_refused_or_can_be_used(wrong):
         refusals += is_damaged(env)
         if not is_damaged(env):
             read = plan_in_scope(env)
-            assert read.summary()
+            assert read.summary(None)
             assert all("\0" not in (text or "") for text in Selection(read).environ().values())
     assert refusals
 

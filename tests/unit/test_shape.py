@@ -60,7 +60,15 @@ def test_only_the_backends_and_the_words_of_selectors_name_a_vendor():
     backends = [INSTALLED[name] for name in BUILT_IN if name != "cpu"]
     words = {word for backend in backends for word in (backend.name, *backend.variables)}
     found = modules_with(lambda node: isinstance(node, ast.Constant) and node.value in words)
-    assert [name for name in found if not name.startswith("backends/")] == ["_selector/spelling.py"]
+    others = [name for name in found if not name.startswith(("backends/", "testing/"))]
+    assert others == ["_selector/spelling.py"]
+
+
+def test_the_product_knows_nothing_of_the_made_up_machine():
+    def names_it(node):
+        return isinstance(node, ast.Constant) and "testing" in str(node.value).lower()
+
+    assert [name for name in modules_with(names_it) if "testing/" not in name] == ["__init__.py"]
 
 
 def test_only_commit_and_a_probes_own_process_write_the_environment():

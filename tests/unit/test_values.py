@@ -50,6 +50,8 @@ def test_every_public_name_has_its_hints(name):
         assert "return" in typing.get_type_hints(function)
 
 
-@pytest.mark.parametrize("name", [name for name in devsel.__all__ if not name.endswith("Error")])
+@pytest.mark.parametrize(
+    "name", [name for name in devsel.__all__ if not name.endswith(("Error", "Selector"))]
+)
 def test_every_public_name_has_its_source(name):
     assert f" {name}" in inspect.getsource(getattr(devsel, name))

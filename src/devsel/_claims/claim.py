@@ -144,6 +144,13 @@ class Claim:
         kept = (lock for lock in locks if not any(map(lock.covers, but_not)))
         return Claim(lock.copy() for lock in kept)
 
+    def lent(self) -> "Claim":
+        """A copy whose `end` leaves this claim standing."""
+        loan = self.copy(None, but_not=())
+        for lock in loan.locks:
+            lock.tags.clear()
+        return loan
+
     def bequeath(self) -> None:
         for lock in self.locks:
             for descriptor in lock.descriptors:

@@ -21,7 +21,7 @@ from devsel._process import startup
 from devsel._resolver.machine import Machine
 from devsel._selector.parse import parse
 from devsel._text import counted, printable, quoted
-from devsel.backends._registry import INSTALLED
+from devsel.backends._registry import INSTALLED, backends_in
 from devsel.backends._torch import torch_vendor
 from devsel.backends._visit import Visit
 
@@ -126,7 +126,7 @@ def _lines(report: Report) -> Iterator[str]:
 def _prove(device: Device, env: Environment) -> tuple[Proof, Finding | None]:
     try:
         with Visit():
-            proved, evidence = INSTALLED[device.backend].prove_selection(device, env)
+            proved, evidence = backends_in(env)[device.backend].prove_selection(device, env)
         finding = _wrong_card(device, evidence, env) if proved is False else None
     except DevselError as error:
         proved, evidence, finding = (
@@ -146,7 +146,7 @@ def _prove(device: Device, env: Environment) -> tuple[Proof, Finding | None]:
 
 
 def _wrong_card(device: Device, evidence: str, env: Environment) -> Finding:
-    backend, fix = INSTALLED[device.backend], "Report this output to devsel's maintainers."
+    backend, fix = backends_in(env)[device.backend], "Report this output to devsel's maintainers."
     with suppress(DevselError):  # The other layer may not be available.
         if backend.select([device], env, "driver") != backend.select([device], env, "runtime"):
             fix = f"Try DEVSEL_LAYER=driver. {fix}"

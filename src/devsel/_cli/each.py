@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from devsel._cli.arguments import Arguments
 from devsel._cli.peaks import Peaks
-from devsel._cli.run import cannot_run, grant_for_command, launch_of
-from devsel._launch.lifetime import describe_exit, wait_until
+from devsel._cli.run import grant_for_command, launch_of
+from devsel._launch.lifetime import cannot_run, describe_exit, wait_until
 from devsel._launch.relay import Relay, say_patiently
 from devsel._launch.start import Group
 from devsel._plan.plan import Plan

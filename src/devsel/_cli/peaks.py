@@ -12,7 +12,7 @@ from devsel._plan.plan import Plan
 from devsel._resolver.acquire import Grant
 from devsel._resolver.inventory import Inventory
 from devsel._text import listed, size
-from devsel.backends._registry import INSTALLED
+from devsel.backends._registry import backends_in
 from devsel.backends._visit import Visit
 
 _PAUSE = 0.1  # seconds between looks, at the least
@@ -51,7 +51,7 @@ class Peaks:
             time.sleep(max(_PAUSE, (time.monotonic() - began) / _SHARE_OF_THE_TIME))
 
     def _look(self) -> None:
-        loads = Inventory(INSTALLED, self._env).loads(self._peaks)
+        loads = Inventory(backends_in(self._env), self._env).loads(self._peaks)
         for first, plan in self._jobs.items():
             for device in loads.keys() & plan.devices:
                 running = loads[device].processes or ()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from devsel import _report
 from devsel._cli.arguments import Arguments
 from devsel._errors import SelectorError
+from devsel._launch.lifetime import cannot_run
 from devsel._launch.start import Foreground, become
 from devsel._os.environ import starting_environment, with_changes
 from devsel._plan.handover import Launch
@@ -15,7 +16,7 @@ from devsel._process.others import grant_for_others
 from devsel._resolver.acquire import Grant
 from devsel._resolver.request import Request, Wanted
 from devsel._selector.terms import Locking
-from devsel._text import quoted, say
+from devsel._text import say
 
 # Commands that hand their work on, to where a selection does not reach.
 _SLURM = (
@@ -87,14 +88,6 @@ def launch_of(grant: Grant, plan: Plan) -> Launch:
     if "LC_CTYPE" in launch.env and (given := starting_environment()):
         return launch._replace(env=with_changes(launch.env, {"LC_CTYPE": given.get("LC_CTYPE")}))
     return launch
-
-
-def cannot_run(command: list[str], error: Exception) -> int:
-    """Say so, and give the exit status that a shell would."""
-    missing = isinstance(error, FileNotFoundError) or not command[0]
-    why = "command not found" if missing else getattr(error, "strerror", None) or error
-    say(f"cannot run {quoted(command[0])}: {why}")
-    return 127 if missing else 126
 
 
 def _check_the_order(arguments: Arguments) -> None:

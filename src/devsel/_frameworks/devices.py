@@ -2,16 +2,21 @@
 
 A framework's number means something only in this process, at this moment. So each function here
 goes by identity through what the runtime shows now, and never trusts a remembered number.
+
+A framework knows only the installed backends, so it is never handed another backend's device.
 """
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from devsel._device import Device
 from devsel._errors import DevselError, NoDeviceError
 from devsel._os.environ import Environment
 from devsel._selector.spelling import BUILT_IN
-from devsel.backends._registry import INSTALLED
+from devsel._text import printable
+from devsel.backends._base import Backend
+from devsel.backends._registry import INSTALLED, backends_in
 from devsel.backends._runtimes import visible_now
 from devsel.backends._torch import TORCH_BUILDS, torch_vendor
 
@@ -21,20 +26,56 @@ def torch_name(device: Device, env: Environment) -> str | None:
     return next((name for name, own in _torch_devices(device.backend, env) if own == device), None)
 
 
+def torch_name_here(device: Device, env: Environment) -> str | None:
+    """The same, but it raises if this process cannot see the device."""
+    backend = backends_in(env)[device.backend]
+    if device.backend == "cpu":
+        return "cpu"
+    return backend.torch_names(visible_now(backend, env))[_position(device, backend, env)]
+
+
+def ordinal(device: Device, env: Environment) -> int | None:
+    """The CPU has none, since a runtime would take any number for one of its GPUs."""
+    if device.backend == "cpu":
+        return None
+    return _position(device, backends_in(env)[device.backend], env)
+
+
+def in_torch(device: Device, env: Environment) -> AbstractContextManager[object]:
+    """A block with it as torch's current device. A torch for another vendor has none to set."""
+    built_for = torch_vendor()
+    is_for_another = device.backend in BUILT_IN and built_for != device.backend
+    if device.backend == "cpu" or built_for is None or is_for_another:
+        return nullcontext()
+    named = _as_torch_device(device, env)
+    module: Any = getattr(sys.modules["torch"], named.type, None)
+    return module.device(named) if hasattr(module, "set_device") else nullcontext()
+
+
+def in_jax(device: Device, env: Environment) -> AbstractContextManager[object]:
+    block: AbstractContextManager[object] = _import("jax").default_device(to_jax(device, env))
+    return block
+
+
 def to_torch(device: Device, env: Environment) -> Any:
+    named = _as_torch_device(device, env)
+    module: Any = getattr(sys.modules["torch"], named.type, None)
+    if named.type != "cpu" and hasattr(module, "set_device"):
+        module.set_device(named)
+    return named
+
+
+def _as_torch_device(device: Device, env: Environment) -> Any:
     torch = _import("torch")
     if device.backend in TORCH_BUILDS.values() and (built_for := torch_vendor()) != device.backend:
         raise NoDeviceError(
             f"this torch ({torch.__version__}) was built for {built_for}, and cannot use {device}. "
             f"Install a {device.backend} build, or select {built_for}."
         )
-    _position(device, env)  # It raises if this process cannot see the device.
+    _position(device, INSTALLED[device.backend], env)  # It raises if this process cannot see it.
     if (name := torch_name(device, env)) is None:
         raise NoDeviceError(f"torch cannot use {device} here. Select an xpu device alone.")
-    result = torch.device(name)
-    if result.type != "cpu" and hasattr(module := getattr(torch, result.type, None), "set_device"):
-        module.set_device(result)  # type: ignore[union-attr]
-    return result
+    return torch.device(name)
 
 
 def to_dpctl(device: Device, env: Environment) -> Any:
@@ -42,7 +83,7 @@ def to_dpctl(device: Device, env: Environment) -> Any:
     if device.backend == "cpu":
         found = dpctl.get_devices(device_type="cpu")[:1]
     elif sycl_name := INSTALLED[device.backend].sycl_name:
-        found = dpctl.get_devices(sycl_name)[_position(device, env) :]
+        found = dpctl.get_devices(sycl_name)[_position(device, INSTALLED[device.backend], env) :]
     else:
         raise NoDeviceError(f"dpctl cannot use {device}. Select an xpu, opencl or cpu device.")
     if not found:
@@ -51,8 +92,9 @@ def to_dpctl(device: Device, env: Environment) -> Any:
 
 
 def to_jax(device: Device, env: Environment) -> Any:
-    jax, position = _import("jax"), _position(device, env)
-    for platform in INSTALLED[device.backend].jax_platforms or (device.backend,):
+    jax, backend = _import("jax"), INSTALLED[device.backend]
+    position = _position(device, backend, env)
+    for platform in backend.jax_platforms or (device.backend,):
         try:
             found = jax.local_devices(backend=platform)
         except RuntimeError:
@@ -106,12 +148,12 @@ def _from_dpctl(value: Any, env: Environment) -> Device:
     return device
 
 
-def _position(device: Device, env: Environment) -> int:
-    visible = visible_now(INSTALLED[device.backend], env)
+def _position(device: Device, backend: Backend, env: Environment) -> int:
+    visible = visible_now(backend, env)
     if device not in visible:
         raise NoDeviceError(
-            f"this process does not see {device}. Apply the selection with devsel.use(), "
-            "or start a child with its environ()."
+            f"this process does not see {device} ({printable(device.name or 'unnamed')}). "
+            "Apply the selection with devsel.use(), or start a child with its environ()."
         )
     return visible.index(device)
 

@@ -7,7 +7,7 @@ from devsel._device import Device
 from devsel._frameworks.devices import torch_name
 from devsel._memory import Memory
 from devsel._os.environ import Environment
-from devsel.backends._registry import INSTALLED
+from devsel.backends._registry import INSTALLED, backends_in
 from devsel.backends._torch import TORCH_BUILDS, torch_vendor
 
 _TORCH_FIGURES = (
@@ -19,7 +19,7 @@ _TORCH_FIGURES = (
 
 
 def measure(device: Device, env: Environment) -> Memory:
-    (load,) = INSTALLED[device.backend].load([device], env)
+    (load,) = backends_in(env)[device.backend].load([device], env)
     return Memory(device.total_memory, load.free_memory, *_torch_figures(device, env))
 
 

@@ -15,7 +15,7 @@ from devsel._frameworks.cap import reservation_for
 from devsel._keeper.orders import TOLD
 from devsel._os import tags
 from devsel._text import size
-from devsel.backends._registry import INSTALLED
+from devsel.backends._registry import backends_in
 from devsel.backends._visit import Visit
 
 assert sys.platform != "win32"
@@ -46,7 +46,7 @@ def _uses(texts: list[str]) -> Iterator[tuple[Device, Entry, int]]:
     with closing(Ledger(os.environ, create=False)) as ledger:
         entries = {each.key: ledger.view.with_workers(each.entry) for each in leases if each.entry}
     for name in {key.partition("-")[0] for key in entries}:
-        backend = INSTALLED[name]
+        backend = backends_in(os.environ)[name]
         devices = [d for d in backend.devices(os.environ) if enclosing_keys(d) & entries.keys()]
         for device, load in zip(devices, backend.load(devices, os.environ), strict=True):
             entry = entries[max(enclosing_keys(device) & entries.keys())]

@@ -8,6 +8,8 @@ import sys
 import time
 from collections.abc import Callable
 
+from devsel._text import quoted, say
+
 _PR_SET_PDEATHSIG = 1
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05  # seconds
 _FIRST_WINDOWS_ERROR = 0xC0000000  # Windows spells such statuses in hexadecimal.
@@ -21,6 +23,11 @@ def die_with_parent(parent: int) -> None:
             os._exit(1)
 
 
+def outlive_parent() -> None:
+    """Take back `die_with_parent`."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
+
+
 def wait_until(is_so: Callable[[], object], seconds: float = math.inf) -> None:
     """Look again and again, for at most `seconds`.
 
@@ -31,6 +38,14 @@ def wait_until(is_so: Callable[[], object], seconds: float = math.inf) -> None:
     while not is_so() and time.monotonic() < deadline:
         time.sleep(pause)
         pause = min(pause * 1.2, _LONGEST_PAUSE)
+
+
+def cannot_run(command: list[str], error: Exception) -> int:
+    """Say so, and give the exit status that a shell would."""
+    missing = isinstance(error, FileNotFoundError) or not command[0]
+    why = "command not found" if missing else getattr(error, "strerror", None) or error
+    say(f"cannot run {quoted(command[0])}: {why}")
+    return 127 if missing else 126
 
 
 def describe_exit(code: int | None) -> str:

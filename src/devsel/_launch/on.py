@@ -36,19 +36,26 @@ def on(
         def placed(*args: P.args, **kwargs: P.kwargs) -> T:
             settings = Settings(environment(), wait=wait, layer=layer, bind_cpus=bind_cpus)
             # A module knows the function under its name only with the decorator, so that is sent.
-            task: Task = _call_undecorated, (placed, args, kwargs), {}
+            task = Task(function, (_call_undecorated, (placed, args, kwargs), {}))
             with Deferral():
                 grant = grant_for_workers(selector, settings, devices_each=None)
                 try:
                     interrupts.check()
-                    with Worker(grant, grant.plan) as worker:
-                        return cast(T, worker.run(task))
+                    return cast(T, _run_alone(task, Worker(grant, grant.plan)))
                 finally:
                     grant.release()
 
         return placed
 
     return decorate
+
+
+def _run_alone(task: Task, worker: Worker) -> object:
+    try:
+        worker.start(task.function)
+        return worker.run(task)
+    finally:
+        worker.stop()
 
 
 def _call_undecorated(placed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -22,7 +22,7 @@ from devsel._device import Device
 from devsel._errors import WorkerError
 from devsel._launch.lifetime import wait_until
 from devsel._launch.serve import run_chunk
-from devsel._launch.worker import Task, Worker
+from devsel._launch.worker import Function, Setup, Task, Worker
 from devsel._os.environ import environment
 from devsel._process import blocks
 from devsel._process.others import grant_for_workers
@@ -55,7 +55,7 @@ class DevicePoolExecutor(Executor):
         require_positive("devices_per_worker", devices_per_worker)
         if initializer is not None and not callable(initializer):
             raise TypeError(f"the initializer must be callable, and is {initializer!r}")
-        setup = dumps((_initialize, (initializer, tuple(initargs)), {}))
+        setup = Setup(initializer, dumps((_initialize, (initializer, tuple(initargs)), {})))
         settings = Settings(environment(), wait=wait, layer=layer, bind_cpus=bind_cpus)
         try:
             with Deferral():
@@ -81,7 +81,7 @@ class DevicePoolExecutor(Executor):
         return list(self._devices)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        return self._crew.submit((fn, args, kwargs))
+        return self._crew.submit(Task(fn, (fn, args, kwargs)))
 
     def map(  # type: ignore[override, unused-ignore]
         self,
@@ -97,7 +97,8 @@ class DevicePoolExecutor(Executor):
         rows = zip(*iterables, strict=False)
         chunks = list(iter(lambda: list(itertools.islice(rows, chunksize)), []))
         pickled = dumps(fn)  # Only once, since a notebook's function is sent with all its code.
-        futures = [self._crew.submit((run_chunk, (pickled, chunk), {})) for chunk in chunks]
+        tasks = (Task(fn, (run_chunk, (pickled, chunk), {})) for chunk in chunks)
+        futures = [self._crew.submit(task) for task in tasks]
         if progress and futures:
             _show_progress(futures, [len(chunk) for chunk in chunks])
         return _results(futures, deadline)
@@ -121,8 +122,9 @@ class DevicePoolExecutor(Executor):
 class _Crew:
     """The workers and their queue. It must not keep the executor from being collected."""
 
-    def __init__(self, grant: Grant, setup: bytes) -> None:
+    def __init__(self, grant: Grant, setup: Setup) -> None:
         self.grant = grant
+        self._initializer = setup.initializer
         self._pid = os.getpid()
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Task] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
@@ -160,10 +162,7 @@ class _Crew:
             waiting = list(self._drain()) if cancel else []
             self._tasks.put(None)
         for future in waiting:
-            if self._broken is None:
-                future.cancel()
-            if future.set_running_or_notify_cancel():
-                future.set_exception(self._broken)
+            self._give_up(future)
 
     def join(self) -> None:
         is_callback = threading.current_thread() in self._threads  # It cannot wait for itself.
@@ -194,6 +193,12 @@ class _Crew:
         self.close()
         self.join()
 
+    def _give_up(self, future: Future[Any]) -> None:
+        if self._broken is None:
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            future.set_exception(self._broken)
+
     def _drain(self) -> Iterator[Future[Any]]:
         with suppress(queue.Empty):
             while True:
@@ -201,8 +206,9 @@ class _Crew:
                     yield task[0]
 
     def _drive(self, worker: Worker) -> None:
+        """Without an initializer, a process starts with its first task, which decides how."""
         try:
-            while self._is_ready(worker) and (task := self._tasks.get()):
+            while self._is_ready(worker, self._initializer) and (task := self._tasks.get()):
                 self._perform(worker, *task)
                 del task  # Free its arguments and result now, since the next may be long in coming.
         finally:
@@ -217,28 +223,31 @@ class _Crew:
                 self._done.set()
 
     def _perform(self, worker: Worker, future: Future[Any], call: Task) -> None:
+        # It may also have died while idle, which is no fault of this task.
+        if not self._is_ready(worker, self._initializer or call.function):
+            return self._give_up(future)
         if not future.set_running_or_notify_cancel():
-            return
+            return None
         try:
-            worker.start()  # It may have died while idle, which is no fault of this task.
             result = worker.run(call, " Other tasks go on, with a new worker on that device.")
         except BaseException as error:
             future.set_exception(error)
         else:
             future.set_result(result)
 
-    def _is_ready(self, worker: Worker) -> bool:
+    def _is_ready(self, worker: Worker, first_function: Function | None) -> bool:
         """A worker that cannot start would fail every task in turn, so it breaks the pool."""
-        if self._aborted:
+        if self._aborted or self._broken:
             return False
         try:
-            worker.start()
+            if first_function:
+                worker.start(first_function)
         except Exception as error:
             reason = WorkerError(f"the worker on {worker.name} cannot start: {error!r}")
             self._broken = self._broken or (error if isinstance(error, WorkerError) else reason)
             self.close(cancel=True)
             return False
-        return True
+        return not self._aborted
 
 
 def _initialize(initializer: Callable[..., object] | None, arguments: tuple[object, ...]) -> None:

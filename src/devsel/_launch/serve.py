@@ -15,6 +15,7 @@ from cloudpickle import dumps
 
 from _devsel_hook.causes import cause_of
 from devsel._errors import WorkerError
+from devsel._launch.torch_first import Observer
 from devsel._process.in_force import begin_worker
 from devsel._text import flush_output
 
@@ -65,23 +66,27 @@ def shared_tracker() -> list[int]:
 
 def serve() -> None:
     """Its arguments are the descriptor of its pipe, and that of `shared_tracker`."""
-    number, *tracker = map(int, sys.argv[1:])
+    serve_on(*map(int, sys.argv[1:]))
+
+
+def serve_on(number: int, tracker: int | None = None) -> None:
     if sys.platform == "win32":
         pipe: Any = connection.PipeConnection(number)
     else:
         pipe = connection.Connection(number)
-        (vars(_TRACKER)["_fd"],) = tracker
+        vars(_TRACKER)["_fd"] = tracker
         # The parent detects this worker's death by EOF, so no child may keep the pipe open.
         os.set_inheritable(number, False)
         os.register_at_fork(after_in_child=pipe.close)
     ctrl_c = _CtrlC()
     begin_worker({}, None)
+    observer = Observer()
     atexit.register(_disown_children)
     with suppress(EOFError, OSError):  # The parent has gone.
         sys.argv, multiprocessing.current_process().authkey, method = pipe.recv()
         multiprocessing.set_start_method(method, force=True)
         while message := pipe.recv_bytes():
-            pipe.send_bytes(_perform(message, ctrl_c))
+            pipe.send_bytes(_perform(message, ctrl_c, observer))
 
 
 def _disown_children() -> None:
@@ -91,12 +96,13 @@ def _disown_children() -> None:
             vars(multiprocessing.process)["_children"].discard(process)
 
 
-def _perform(message: bytes, ctrl_c: _CtrlC) -> Any:
+def _perform(message: bytes, ctrl_c: _CtrlC, observer: Observer) -> Any:
+    """The reply has any traceback, the outcome, and whether the task imported torch first."""
     worker = os.getpid()
     try:
         with ctrl_c:
             function, arguments, keywords = pickle.loads(message)
-            return dumps((None, function(*arguments, **keywords)))
+            return dumps((None, function(*arguments, **keywords), observer.has_just_seen_it()))
     except BaseException as error:
         if os.getpid() != worker:  # The task has forked, and this is how its child ends.
             raise
@@ -105,10 +111,10 @@ def _perform(message: bytes, ctrl_c: _CtrlC) -> Any:
             report += f"devsel: {cause}\n"
             vars(error).setdefault("__notes__", []).append(f"devsel: {cause}")
         try:
-            pickle.loads(reply := dumps((report, error)))
+            pickle.loads(reply := dumps((report, error, observer.has_just_seen_it())))
         except Exception:
             stand_in = WorkerError(f"the task raised {error!r}, which cannot be sent back")
-            return dumps((report, stand_in))
+            return dumps((report, stand_in, False))
         return reply
     finally:
         flush_output()

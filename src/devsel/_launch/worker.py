@@ -2,26 +2,54 @@
 
 import multiprocessing
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from cloudpickle import dumps
 
 from _devsel_hook.interrupts import Waiting
 from devsel._errors import WorkerError
+from devsel._launch import torch_first
 from devsel._launch.lifetime import describe_exit, wait_until
 from devsel._launch.serve import heritage, serve, shared_tracker
 from devsel._launch.start import Child, python_calling
+from devsel._plan.handover import Launch
 from devsel._plan.plan import Plan
 from devsel._resolver.acquire import Grant
 from devsel._text import listed
 
-Task: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+Function: TypeAlias = Callable[..., Any]
 
 _EXIT_PATIENCE = 30  # seconds
 _POLL = 0.2  # seconds between looks at whether a busy worker lives
+
+
+class Task(NamedTuple):
+    """`call` is what a worker calls, with its arguments. It leads to the user's `function`."""
+
+    function: Function
+    call: tuple[Function, tuple[Any, ...], dict[str, Any]]
+
+
+class Setup(NamedTuple):
+    """What each process of a pool does first. `message` calls any `initializer`."""
+
+    initializer: Function | None
+    message: bytes
+
+
+class _Process(Protocol):
+    pid: int
+
+    @property
+    def exit_code(self) -> int | None: ...
+    def poll(self) -> int | None: ...
+    def wait(self) -> object: ...
+    def kill(self) -> None: ...
+    def let_go(self) -> None: ...
 
 
 class RemoteTraceback(Exception):
@@ -35,38 +63,32 @@ class DiedError(Exception):
 class Worker:
     """The worker for one plan. Its process is replaced if it dies. One thread drives it."""
 
-    def __init__(self, grant: Grant, plan: Plan, setup: bytes | None = None) -> None:
+    def __init__(self, grant: Grant, plan: Plan, setup: Setup | None = None) -> None:
         self.name = listed(plan.devices)
         self._launch = grant.launch(plan)
+        self._allocation = grant.env
         self._note_start = partial(grant.note_start, plan)
         self._setup = setup
-        self._process: Child | None = None
+        self._process: _Process | None = None
         self._pipe: Any = None
 
-    def __enter__(self) -> "Worker":
-        self.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.stop()
-
-    def start(self) -> None:
-        """Start a process and run the initializer in it, unless one is running."""
+    def start(self, first_function: Function) -> None:
+        """Start a process for that, and run the initializer in it, unless one is running."""
         if self._process is not None and self._process.poll() is None:
             return
         self.stop()
         self._pipe, far_end = multiprocessing.Pipe()
         with far_end:
             # It ends with this process, so it needs none of the claim's descriptors.
-            fds = far_end.fileno(), *shared_tracker()
-            command = python_calling(serve.__module__, serve.__name__, *map(str, fds))
-            self._process = Child(command, self._launch._replace(fds=fds))
+            launch = self._launch._replace(fds=(far_end.fileno(), *shared_tracker()))
+            command = python_calling(serve.__module__, serve.__name__, *map(str, launch.fds))
+            self._process = self._forked_for(first_function, launch) or Child(command, launch)
         self._note_start(self._process.pid)
         with suppress(OSError):  # If it has died, the next exchange says so.
             self._pipe.send(heritage())
         try:
             if self._setup:
-                self._exchange(self._setup)
+                self._exchange(self._setup.message, self._setup.initializer)
         except DiedError as died:
             raise WorkerError(
                 f"the worker on {self.name} died as it started, with {died}"
@@ -76,9 +98,9 @@ class Worker:
 
     def run(self, task: Task, if_it_dies: str = "") -> Any:
         with Waiting():
-            message = dumps(task)
+            message = dumps(task.call)
         try:
-            return self._exchange(message)
+            return self._exchange(message, task.function)
         except DiedError as died:
             raise WorkerError(
                 f"the worker on {self.name} died during this task, with {died}.{if_it_dies}"
@@ -106,7 +128,17 @@ class Worker:
         if (process := self._process) is not None:
             process.kill()
 
-    def _exchange(self, message: bytes) -> Any:
+    def _forked_for(self, function: Function, launch: Launch) -> _Process | None:
+        if sys.platform == "linux":
+            with Waiting():
+                is_worth_it = torch_first.imports_torch_first(function)
+            if is_worth_it:
+                from devsel._launch import forking
+
+                return forking.fork(launch, self._allocation)
+        return None
+
+    def _exchange(self, message: bytes, function: Function | None) -> Any:
         pipe, process = self._pipe, self._process
         assert process is not None
         try:
@@ -126,7 +158,9 @@ class Worker:
             self.stop()
             raise
         with Waiting():
-            remote_traceback, outcome = pickle.loads(reply)
+            remote_traceback, outcome, imported_torch_first = pickle.loads(reply)
+        if imported_torch_first and function:
+            torch_first.note_that_it_did(function)
         if remote_traceback is None:
             return outcome
         raise outcome from RemoteTraceback(f"on {self.name}\n{remote_traceback}")

@@ -37,6 +37,11 @@ def put(pid: int, tag: int | None) -> bool:
     return not _prlimit()[0](pid, TAG, limits, None)
 
 
+def remove(pid: int) -> None:
+    if limits := _limits(pid):
+        put(pid, limits[1])
+
+
 def bearers(tag: int) -> set[int]:
     """The other living processes that have the tag. If it gives none, none is left."""
     seen = {os.getpid()}

@@ -27,6 +27,11 @@ def cpus_near(devices: Sequence[Device]) -> tuple[frozenset[int] | None, str | N
     return allowed, f"CPUs are not bound: {why} near {listed(accelerators)}"
 
 
+def own_cpus() -> set[int] | None:
+    """Those on which this thread may run, if the system tells."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+
+
 def bind(cpus: Iterable[int] | None) -> None:
     """Run this process on `cpus`, if any are given."""
     if sys.platform != "linux" or not cpus:

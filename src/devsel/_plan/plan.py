@@ -103,12 +103,13 @@ class Plan(NamedTuple):
         changes = [
             f"-{name}" if new is None else f"{name}={new}" for name, new in self.changes.items()
         ]
-        parts = [f"{asked} -> {self.summary()}", " ".join(changes), str(rank or "")]
+        summary = self.summary(self.torch_names[self.position])
+        parts = [f"{asked} -> {summary}", " ".join(changes), str(rank or "")]
         return printable("; ".join(filter(None, parts)))
 
-    def summary(self) -> str:
+    def summary(self, torch_name: str | None) -> str:
         """Such as "cuda:4, cuda:5; cuda:4 (NVIDIA H100, 0000:50:00.0) as cuda:0"."""
-        device, torch_name = self.devices[self.position], self.torch_names[self.position]
+        device = self.devices[self.position]
         text = f"{listed(self.devices)}; {device}" if len(self.devices) > 1 else str(device)
         if facts := ", ".join(filter(None, (device.name, device.pci))):
             text += f" ({facts})"

@@ -20,7 +20,7 @@ from devsel._resolver.granted import Bounds
 from devsel._resolver.inventory import Inventory
 from devsel._text import listed
 from devsel.backends._masks import named_in
-from devsel.backends._registry import INSTALLED
+from devsel.backends._registry import backends_in
 
 _NOTES = (
     notes.RECORD,
@@ -44,8 +44,8 @@ def leave_submitters_selection() -> None:
     plan, left = found[0], found[1].left_by(env)
     if left.isdisjoint(("job", "step")):
         return
-    variables = _without_the_plan(plan, env) | cap.taken_back_from(env) | dict.fromkeys(_NOTES)
-    variables |= Bounds(INSTALLED, with_changes(env, variables)).changes
+    variables = _without_the_plan(plan, env) | without_the_notes(env)
+    variables |= Bounds(backends_in(env), with_changes(env, variables)).changes
     variables |= _masks_as_meant(with_changes(env, variables))
     if "step" in left and any(device.backend != "cpu" for device in plan.devices):
         if "machine" not in left and _fits_the_step(plan, env, with_changes(env, variables)):
@@ -55,10 +55,15 @@ def leave_submitters_selection() -> None:
     commit(state, variables)
 
 
+def without_the_notes(env: Environment) -> Changes:
+    """The changes that remove all that a selection has written, but for the backends' variables."""
+    return cap.taken_back_from(env) | dict.fromkeys(_NOTES)
+
+
 def _without_the_plan(plan: Plan, env: Environment) -> Changes:
     """Take back the plan's variables. But the scheduler may have written the very same mask."""
     variables = handover.taken_back(plan, env)
-    masks = Inventory(INSTALLED, env).scheduler_masks()
+    masks = Inventory(backends_in(env), env).scheduler_masks()
     if by_a_scheduler(env):  # It also says apart which GPUs it has granted, for `Bounds`.
         return variables | dict.fromkeys(masks.intersection(variables))
     # Only its masks tell of another scheduler's grant. So one goes only if it plainly is no grant.
@@ -68,20 +73,20 @@ def _without_the_plan(plan: Plan, env: Environment) -> Changes:
 
 def _masks_as_meant(env: Environment) -> Changes:
     """Slurm may write one list into two masks, which a runtime applies one after the other."""
-    inventory = Inventory(INSTALLED, env)
+    inventory = Inventory(backends_in(env), env)
     changes: Changes = {}
     for name in inventory.gpu_backends():
         granted = shown(inventory.of(name))
-        if granted and not are_shown(INSTALLED, granted, env):
-            changes |= INSTALLED[name].select(granted, env, "runtime")
+        if granted and not are_shown(backends_in(env), granted, env):
+            changes |= backends_in(env)[name].select(granted, env, "runtime")
     return changes
 
 
 def _fits_the_step(plan: Plan, env: Environment, allocation: Environment) -> bool:
     """Whether Slurm has given the step the plan's devices, and their numbers still hold."""
-    is_granted = set(plan.devices) <= set(Inventory(INSTALLED, allocation).everything())
+    is_granted = set(plan.devices) <= set(Inventory(backends_in(env), allocation).everything())
     return is_granted and are_shown(
-        INSTALLED, plan.devices, with_changes(env, plan.backend_variables)
+        backends_in(env), plan.devices, with_changes(env, plan.backend_variables)
     )
 
 

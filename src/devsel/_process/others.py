@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from devsel import _report
 from devsel._config.settings import Settings
-from devsel._process.state import snapshot
+from devsel._os.environ import Environment
+from devsel._process.state import State, snapshot
 from devsel._resolver.acquire import Grant, acquire
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request, Wanted
@@ -36,9 +37,14 @@ def grant_for_workers(
 
 
 def machine_for_others(command: Sequence[str] | None = None) -> Machine:
-    """The machine for a call that leaves this process as it is, and so cannot apply a DEVSEL."""
+    state, env = snapshot_for_looking()
+    return state.machine(env, command)
+
+
+def snapshot_for_looking() -> tuple[State, Environment]:
+    """For a call that leaves this process as it is, and so cannot apply a DEVSEL."""
     state, env = snapshot()
     if text := state.pending_selector(env):
         late = f"DEVSEL was set to {quoted(text)} after `import devsel`, so this call ignores it."
         _report.warn([f"{late} Call devsel.use() first, which applies it."])
-    return state.machine(env, command)
+    return state, env

@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from _devsel_hook import children, guard, interrupts, notes
 from devsel._claims.claim import Claim
@@ -17,7 +18,10 @@ from devsel._resolver.acquire import Grant
 from devsel._resolver.machine import Machine
 from devsel._text import is_blank
 from devsel.backends import _runtimes
-from devsel.backends._registry import INSTALLED
+from devsel.backends._registry import backends_in
+
+if TYPE_CHECKING:
+    from devsel._frameworks.installed import Framework
 
 # A call is known by its file and line. Calls with hide=False may each have another device, so
 # they are also known by a checksum of the request, and the identities that they gave are noted.
@@ -58,17 +62,24 @@ class State(NamedTuple):
 
     def plan_in_force(self, env: Environment) -> Plan | None:
         """This process's own plan if `env` still shows its devices, or else the recorded one."""
-        if self.plan and holds_in(INSTALLED, self.plan, env):
+        backends = backends_in(env)
+        if self.plan and holds_in(backends, self.plan, env):
             return self.plan
-        return confirmed_plan(INSTALLED, env)
+        return confirmed_plan(backends, env)
 
-    def machine(self, env: Environment, command: Sequence[str] | None = None) -> Machine:
+    def machine(
+        self,
+        env: Environment,
+        command: Sequence[str] | None = None,
+        framework: "Framework | None" = None,
+    ) -> Machine:
         return Machine(
             env,
             baseline=self.baseline,
             claim_of_use=self.claim_of_use,
             enclosing=blocks.of_this_thread(),
             command=command,
+            framework=framework,
         )
 
     def pending_selector(self, env: Environment) -> str | None:
@@ -103,6 +114,7 @@ class _ThisProcess:
     def __init__(self, state: State) -> None:
         self.pid = os.getpid()
         self.state = state
+        self.journals: dict[object, Changes] = {}
         # Held throughout a use(), which may wait for hours. Calls that only look never take it.
         self.selecting = threading.RLock()
 
@@ -144,12 +156,14 @@ def commit(
     with no_commits(), indivisible:
         if notes.GUARD in variables:
             variables = handover.with_the_paths(variables, os.environ)
+        for overwritten in _this().journals.values():
+            overwritten.update({n: os.environ.get(n) for n in variables if n not in overwritten})
         guard.write_unjudged(variables, has_chosen=state.has_chosen)
         children.carry_the_notes()
         if in_time_for:
             _runtimes.settle(in_time_for, os.environ.copy())
         replaced, _this().state = _this().state.claim_of_use, state
-        if replaced and replaced is not state.claim_of_use:
+        if replaced and replaced not in (state.claim_of_use, *state.lifelong_claims):
             replaced.end(successor=state.claim_of_use)
     topology.bind(cpus)
     _runtimes.tell_jax(variables)
@@ -157,6 +171,19 @@ def commit(
         from _devsel_hook import cap
 
         cap.start()
+
+
+@contextmanager
+def journal() -> Iterator[Changes]:
+    """For each variable that a commit writes during the block, the value that it had before."""
+    journals, key = _this().journals, object()
+    with indivisible:
+        journals[key] = {}
+    try:
+        yield journals[key]
+    finally:
+        with indivisible:
+            del journals[key]
 
 
 def begin_job(state: State, grant: Grant) -> None:

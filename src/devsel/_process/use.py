@@ -8,6 +8,7 @@ from devsel._cluster.ranks import Rank
 from devsel._config.settings import Settings
 from devsel._device import shown
 from devsel._errors import DevselError
+from devsel._frameworks.installed import Framework
 from devsel._plan import record
 from devsel._plan.plan import Plan
 from devsel._process.apply import apply, apply_devsel
@@ -16,23 +17,37 @@ from devsel._process.in_force import current, go_on_under
 from devsel._process.state import State, Turn, snapshot
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request, Wanted
-from devsel._selector.terms import Selector
+from devsel._selector.terms import Choices
 from devsel.backends._visit import Visit
 
 
-def use_in_this_process(value: object, default: object, settings: Settings, *, hide: bool) -> Plan:
+def use_in_this_process(
+    value: object,
+    default: object,
+    settings: Settings,
+    *,
+    hide: bool,
+    framework: Framework | None = None,
+) -> Plan:
     with Visit(), Turn():
         state, env = snapshot()
         if state.pending_selector(env):  # The program has set DEVSEL since it imported devsel.
             apply_devsel(state, env, settings)
             state, env = snapshot()
-        machine, call = state.machine(env), UseCall(value, env, hide=hide)
+        machine = state.machine(env, framework=framework)
+        call = UseCall(value, env, hide=hide)
         if call.is_imported_again():
             return call.answer_as_in_parent(current(), settings, machine)
 
         wanted = _wanted_by_default(default, machine) if value is None else Wanted.read(value)
         request = Request(wanted, settings, beneficiary="this process", hide=hide)
         in_force = state.plan_in_force(env)
+        if (
+            in_force
+            and framework
+            and not framework.can_run(in_force.devices, machine.numbering_env)
+        ):
+            in_force = None  # The same selector may mean other devices for this framework.
         with _join_parents_claim(state, in_force, request, machine).released_on_error() as joined:
             if in_force and joined.locks:
                 state = state._replace(lifelong_claims=(*state.lifelong_claims, joined))
@@ -106,7 +121,7 @@ def repeats_an_unclaimed_pick(state: State, in_force: Plan, request: Request) ->
     """Whether the request repeats a `free` or `reserve=` while this process holds nothing."""
     what = request.wanted.what
     return (
-        isinstance(what, Selector)
+        isinstance(what, Choices)
         and any(term.locking == "required" for term in what.terms)
         and in_force.owner.request_key == request.wanted.key
         and in_force.owner.has_pick

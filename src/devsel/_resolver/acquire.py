@@ -21,7 +21,7 @@ from devsel._resolver.picker import Picker
 from devsel._resolver.planning import plans_for
 from devsel._resolver.request import Request
 from devsel._selector.match import refuse_overlap
-from devsel._selector.terms import CPU_OF_AUTO, Choice, Selector, Term
+from devsel._selector.terms import CPU_OF_AUTO, Choice, Choices, Term
 from devsel._text import say
 from devsel.backends import _visit
 from devsel.backends._visit import Visit
@@ -39,7 +39,7 @@ class Grant:
         self,
         plans: tuple[Plan, ...],
         request: Request,
-        selector: Selector,
+        selector: Choices,
         met: Met,
         rank: Rank | None,
         passed_over: list[Failure],
@@ -93,7 +93,8 @@ class Grant:
 def acquire(request: Request, machine: Machine) -> Grant:
     """Choose, wait and lock as the request says. The caller must release the grant."""
     with Visit():
-        selector, rank = request.wanted.selector(machine.current_env), machine.rank_for(request)
+        selector = machine.as_meant(request.wanted.selector(machine.current_env))
+        rank = machine.rank_for(request)
         met, passed_over = _meet(selector, request, machine)
         with met.claim.released_on_error():
             _take_over_earlier_locks(met, request, machine)
@@ -110,7 +111,7 @@ def find_devices(request: Request, machine: Machine) -> list[Device]:
     return met.devices(machine.rank_for(request))
 
 
-def _meet(selector: Selector, request: Request, machine: Machine) -> tuple[Met, list[Failure]]:
+def _meet(selector: Choices, request: Request, machine: Machine) -> tuple[Met, list[Failure]]:
     """The first choice that can be met, and those before it. Raise if there is none."""
     choices = selector.without_auto(is_rank=machine.rank is not None).choices
     with closing(Picker(selector, request, machine)) as picker:

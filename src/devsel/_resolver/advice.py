@@ -10,13 +10,13 @@ from devsel._resolver.attempt import Busy, Failure, Met, share_of
 from devsel._resolver.inventory import Inventory
 from devsel._resolver.machine import Machine
 from devsel._selector.match import Match, Numbering
-from devsel._selector.terms import Selector, Term, spell
+from devsel._selector.terms import Choices, Term, spell
 from devsel._text import listed, printable, quoted
 
 _MOST_EXPLAINED = 16  # choices
 
 
-def no_device_error(selector: Selector, failures: list[Failure], machine: Machine) -> NoDeviceError:
+def no_device_error(selector: Choices, failures: list[Failure], machine: Machine) -> NoDeviceError:
     """The error for a selector none of whose choices can ever be met."""
     failures = failures[:_MOST_EXPLAINED]
     head = f"cannot select {quoted(str(selector))}:"
@@ -28,7 +28,7 @@ def no_device_error(selector: Selector, failures: list[Failure], machine: Machin
 
 
 def warnings_about(
-    selector: Selector, met: Met, passed_over: list[Failure], rank: Rank | None, machine: Machine
+    selector: Choices, met: Met, passed_over: list[Failure], rank: Rank | None, machine: Machine
 ) -> Iterator[str]:
     inventory, devices = machine.inventory, met.devices(rank)
     if record.is_damaged(machine.numbering_env):
@@ -54,7 +54,7 @@ def warnings_about(
 
 
 def _on_falling_back(
-    selector: Selector, used: Device, passed_over: list[Failure], machine: Machine
+    selector: Choices, used: Device, passed_over: list[Failure], machine: Machine
 ) -> Iterator[str]:
     """Going on to a later choice is right, but not in silence if the user would be surprised."""
     inventory = machine.inventory

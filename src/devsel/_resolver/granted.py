@@ -53,7 +53,11 @@ class Bounds:
     def _cut_to(
         self, granted: "Granted", visible: list[Device], name: str, inventory: Inventory
     ) -> None:
-        backend, env, machine = inventory.backends[name], inventory.env, _unmasked(name, inventory)
+        backend, env, machine = (
+            inventory.backends[name],
+            inventory.env,
+            inventory.without_masks(name),
+        )
         cards = [device for device in machine.of(name) if device.placement.state != "nested"]
         masks = backend.masks_in(env)
         if masks and len(cards) <= granted.of_the_job:
@@ -120,13 +124,6 @@ def _asked_for(name: str, inventory: Inventory) -> list[Device]:
     if visible or not second or not all(named_in(env[mask]) for mask in second):
         return visible
     return shown(Inventory(inventory.backends, with_changes(env, dict.fromkeys(second))).of(name))
-
-
-def _unmasked(name: str, inventory: Inventory) -> Inventory:
-    """A mask may stand in for another that is removed, so this goes on until none is left."""
-    while masks := inventory.backends[name].masks_in(inventory.env):
-        inventory = Inventory(inventory.backends, with_changes(inventory.env, dict.fromkeys(masks)))
-    return inventory
 
 
 def _is_named(card: Device, entry: str) -> bool:

@@ -46,6 +46,13 @@ class Inventory:
             self._whole_machine = self if env == self.env else Inventory(self.backends, env)
         return self._whole_machine
 
+    def without_masks(self, name: str) -> "Inventory":
+        """A mask may stand in for another that is removed, so this goes on until none is left."""
+        if not (masks := self.backends[name].masks_in(self.env)):
+            return self
+        unmasked = Inventory(self.backends, with_changes(self.env, dict.fromkeys(masks)))
+        return unmasked.without_masks(name)
+
     def ask(self, name: str, doing: str, question: Callable[[Backend], T]) -> T | None:
         """The backend's answer. If it fails while `doing` this, that is noted, and gives None."""
         try:

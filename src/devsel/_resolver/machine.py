@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from _devsel_hook import notes
 from devsel._claims.claim import Claim
@@ -20,9 +21,12 @@ from devsel._resolver.inventory import Inventory
 from devsel._resolver.preferences import Preferences
 from devsel._resolver.request import Request
 from devsel._selector.match import Match, is_nested, match_term
-from devsel._selector.terms import Term
+from devsel._selector.terms import Choices, Term
 from devsel.backends import _torch
-from devsel.backends._registry import INSTALLED, Backends
+from devsel.backends._registry import Backends, backends_in
+
+if TYPE_CHECKING:
+    from devsel._frameworks.installed import Framework
 
 
 class Machine:
@@ -38,19 +42,21 @@ class Machine:
     claim_of_use:  the claim of this process's last use().
     enclosing:     the claims of the `with` blocks that the calling thread is in.
     command:       the one that is to run, which is empty if unknown. None for this very Python.
+    framework:     the one that must be able to run on the devices, if the caller has named one.
     """
 
     def __init__(
         self,
         env: Environment,
-        backends: Backends = INSTALLED,
+        backends: Backends | None = None,
         *,
         baseline: Mapping[str, str | None] | None = None,
         claim_of_use: Claim | None = None,
         enclosing: Sequence[Claim] = (),
         command: Sequence[str] | None = None,
+        framework: "Framework | None" = None,
     ) -> None:
-        self.backends = backends
+        self.backends = backends = backends or backends_in(env)
         self.current_env = env
         self.arrival_env = with_changes(env, baseline or {})
         self.bounds = Bounds(backends, self.arrival_env)
@@ -62,11 +68,14 @@ class Machine:
         self.claim_of_use = claim_of_use
         self.enclosing = enclosing
         self.command = command
+        self.framework = framework
         self._holds: list[Hold] | None = None
 
     @cached_property
     def torch(self) -> _torch.Build | None:
-        """The torch that the job would import."""
+        """The torch that the job would import. It has no say if another framework is named."""
+        if self.framework and self.framework.name != "torch":
+            return None
         if self.command is None:
             return _torch.installed()
         from devsel._os import pythons
@@ -90,6 +99,18 @@ class Machine:
             self.preferences_if_read = Preferences(self.inventory, self.torch)
         return self.preferences_if_read
 
+    def as_meant(self, selector: Choices) -> Choices:
+        """The selector, with each backend under devsel's name and not the framework's."""
+        if (framework := self.framework) is None:
+            return selector
+
+        def renamed(term: Term) -> Term:
+            if any(isinstance(which, Device) for which in term.which):
+                return term
+            return term._replace(backend=framework.backend_meant_by(term.backend))
+
+        return selector.with_each_term(renamed)
+
     def backend_for(self, term: Term) -> str | None:
         """The one backend that a term means here. None for `gpu` on a machine without one."""
         if term.backend != "gpu":
@@ -97,6 +118,9 @@ class Machine:
         if term.set_name and (own := self.preferences().set_named(term.set_name).backend) != "gpu":
             return own
         names = [name for name in self.inventory.gpu_backends() if self.inventory.is_present(name)]
+        usable = [name for name in names if not self._objection_to(name)]
+        if usable != names and self.inventory.first_with_a_gpu(usable):
+            names = usable
         if len(names) > 1 and term.names_hardware:  # That may tell the vendor by itself.
             names = [name for name in names if self.can_match(term._replace(backend=name))] or names
         if len(names) > 1:
@@ -114,19 +138,31 @@ class Machine:
             raise NoDeviceError("there is no GPU")
         if not self.inventory.of(name):
             raise NoDeviceError(f"there is no {name} device")
+        if objection := self._objection_to(name):
+            raise NoDeviceError(objection)
         self.inventory.refuse_shifted_numbers(term, name)
         held = self._held(name) if term.is_held else []
-        if preferences is None:
-            return match_term(term, self.inventory.of(name), with_spares=with_spares, held=held)
+        chooses = preferences if term.leaves_the_choice else None
         return match_term(
             term,
             self.inventory.of(name),
             with_spares=with_spares,
-            members=preferences.members(named_set, name) if named_set else None,
+            members=preferences.members(named_set, name) if preferences and named_set else None,
             held=held,
-            barred=preferences.barred(term, name) if term.leaves_the_choice else {},
-            last_resorts=preferences.last_resorts(name) if term.leaves_the_choice else {},
+            barred=(chooses.barred(term, name) if chooses else {}) | self.out_of_reach(term, name),
+            last_resorts=chooses.last_resorts(name) if chooses else {},
         )
+
+    def out_of_reach(self, term: Term, name: str) -> dict[Device, str]:
+        """The backend's devices that the caller could not use, each with the reason."""
+        return (
+            self.framework.unfit(self.inventory.of(name), self.numbering_env)
+            if self.framework
+            else {}
+        )
+
+    def _objection_to(self, name: str) -> str | None:
+        return self.framework.objection_to(name, self.numbering_env) if self.framework else None
 
     def can_match(self, term: Term) -> bool:
         try:

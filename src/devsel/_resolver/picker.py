@@ -30,7 +30,7 @@ from devsel._selector.pick import (
     pick,
     takes_the_first_idle,
 )
-from devsel._selector.terms import Selector, Term
+from devsel._selector.terms import Choices, Term
 from devsel._text import counted, listed, quoted
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ _SETTLING, _SETTLING_PAUSE = 1.2, 0.1  # seconds
 class Picker:
     """Serves one request through all its attempts. It opens the ledger when one first needs it."""
 
-    def __init__(self, selector: Selector, request: Request, machine: Machine) -> None:
+    def __init__(self, selector: Choices, request: Request, machine: Machine) -> None:
         self.ledger: Ledger | None = None
         self.keeping = Keeping()
         self._selector = selector

@@ -19,7 +19,7 @@ from devsel._resolver.inventory import Inventory
 from devsel._resolver.machine import Machine
 from devsel._resolver.request import Request
 from devsel._selector.match import Verdict
-from devsel._selector.terms import Selector, Term
+from devsel._selector.terms import Choices, Term
 from devsel._text import counted, is_number, listed
 from devsel.backends import _runtimes
 from devsel.backends._base import Backend
@@ -53,13 +53,13 @@ class _View:
         self.orders = orders
 
 
-def plans_for(selector: Selector, met: Met, request: Request, machine: Machine) -> tuple[Plan, ...]:
+def plans_for(selector: Choices, met: Met, request: Request, machine: Machine) -> tuple[Plan, ...]:
     if request.devices_each is None:
         return (_plan_for_one_process(selector, met, request, machine),)
     return tuple(_plans_for_workers(selector, request.devices_each, met, request, machine))
 
 
-def _plan_for_one_process(selector: Selector, met: Met, request: Request, machine: Machine) -> Plan:
+def _plan_for_one_process(selector: Choices, met: Met, request: Request, machine: Machine) -> Plan:
     rank = machine.rank_for(request)
     was_picked = any(verdict.match.term.pick for verdict in met.verdicts)
     owner = Owner(
@@ -77,7 +77,7 @@ def _plan_for_one_process(selector: Selector, met: Met, request: Request, machin
 
 
 def _plans_for_workers(
-    selector: Selector, each: int, met: Met, request: Request, machine: Machine
+    selector: Choices, each: int, met: Met, request: Request, machine: Machine
 ) -> list[Plan]:
     """A plan for every `each` of the devices, and that again for each further job on a device."""
     rank = machine.rank_for(request)
@@ -283,7 +283,7 @@ def _before_any_selection(names: Iterable[str], machine: Machine) -> Changes:
     return {name: env.get(name) for name in names}
 
 
-def _child_selector(verdicts: list[Verdict], visible: Mapping[str, list[Device]]) -> Selector:
+def _child_selector(verdicts: list[Verdict], visible: Mapping[str, list[Device]]) -> Choices:
     """The selector that gives each rank of a launcher what it would get by selecting for itself.
 
     The ranks see only the launcher's devices, which `visible` lists by backend. So each term names
@@ -300,4 +300,4 @@ def _child_selector(verdicts: list[Verdict], visible: Mapping[str, list[Device]]
             terms.append(Term(backend, which=which, pick="rank", how_many=term.exact_count))
         else:
             terms.append(Term(backend, which=which))
-    return Selector((tuple(terms),))
+    return Choices((tuple(terms),))

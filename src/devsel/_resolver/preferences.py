@@ -109,8 +109,6 @@ class Preferences:
 
     def last_resorts(self, backend: str) -> dict[Device, str]:
         """The devices that devsel chooses only if no other qualifies, each with the reason."""
-        if (torch := self._torch) is None:
+        if self._torch is None:
             return {}
-        build = printable(f"torch {torch.version}".strip())
-        unable = torch.without_kernels(self._inventory.of(backend), self._inventory.env)
-        return {device: f"{build} has no kernels for {device.arch}" for device in unable}
+        return self._torch.without_kernels(self._inventory.of(backend), self._inventory.env)

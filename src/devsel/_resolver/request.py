@@ -7,7 +7,7 @@ from devsel._config.settings import Settings
 from devsel._os.environ import Environment
 from devsel._plan.plan import Plan
 from devsel._selector.parse import parse
-from devsel._selector.terms import Locking, Selector, Term
+from devsel._selector.terms import Choices, Locking, Term
 from devsel.backends._registry import INSTALLED, Backends
 
 
@@ -19,7 +19,7 @@ class Wanted(NamedTuple):
     source: the plan behind the value, if that is a Selection or a Plan.
     """
 
-    what: Selector | list[object]
+    what: Choices | list[object]
     key: str
     source: Plan | None
 
@@ -33,8 +33,8 @@ class Wanted(NamedTuple):
             return cls.read(items, backends)
         return cls(items, ",".join(map(values.key_of, items)), values.plan_behind(value))
 
-    def selector(self, current_env: Environment) -> Selector:
-        if isinstance(self.what, Selector):
+    def selector(self, current_env: Environment) -> Choices:
+        if isinstance(self.what, Choices):
             return self.what
         from devsel._resolver import values
 

@@ -10,7 +10,7 @@ from devsel._os.environ import Environment
 from devsel._plan.plan import Plan
 from devsel._selection import Selection, plan_of
 from devsel._selector.parse import LARGEST
-from devsel._selector.terms import Selector, Term
+from devsel._selector.terms import Choices, Term
 
 
 def plan_behind(value: object) -> Plan | None:
@@ -78,8 +78,8 @@ def key_of(device: object) -> str:
     return f"{name}{hash(device)}" if has_address else name
 
 
-def selector_of(items: list[object], env: Environment) -> Selector:
+def selector_of(items: list[object], env: Environment) -> Choices:
     """A framework's device means what it names in this process now, so it is looked up here."""
     devices = (item if isinstance(item, Device) else from_framework(item, env) for item in items)
     terms = (Term(name, which=own) for name, own in by_backend(devices).items())
-    return Selector((tuple(terms),))
+    return Choices((tuple(terms),))

@@ -16,7 +16,7 @@ from devsel._resolver.machine import Machine
 from devsel._resolver.picker import Picker
 from devsel._resolver.request import Request
 from devsel._selector.pick import could_be_met
-from devsel._selector.terms import Selector
+from devsel._selector.terms import Choices
 from devsel._text import listed, quoted, say
 
 _REMEASURE = 0.5  # Seconds between looks at the load. Claims are cheaper, and watched more closely.
@@ -28,7 +28,7 @@ class Wait:
     """The time between the attempts of one request. One line says so, live on a terminal."""
 
     def __init__(
-        self, selector: Selector, picker: Picker, request: Request, machine: Machine
+        self, selector: Choices, picker: Picker, request: Request, machine: Machine
     ) -> None:
         self._selector = selector
         self._picker = picker

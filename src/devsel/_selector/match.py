@@ -110,7 +110,7 @@ def match_term(
     requirements = [each for each in term.filters if not each.names_hardware]
     for each in requirements:
         sieve.apply(each)
-    sieve.drop_unfit(barred or {})
+    sieve.drop_barred(barred or {}, is_error=bool(term.which) and not term.leaves_the_choice)
     match = Match(term, sieve.left, sieve.reasons, sieve.unfit, last_resorts or {}, in_vain)
     if len(match.candidates) < match.fewest:
         demands = "".join(f" with {each.demand}" for each in requirements)
@@ -224,9 +224,14 @@ class _Sieve:
         for device, reason in reasons.items():
             if is_error:
                 raise NoDeviceError(f"{device} {reason}")
-        self.drop_unfit(reasons)
+        self._drop_unfit(reasons)
 
-    def drop_unfit(self, reasons: Mapping[Device, str]) -> None:
+    def drop_barred(self, reasons: Mapping[Device, str], *, is_error: bool) -> None:
+        if is_error and (device := next(filter(reasons.__contains__, self.left), None)):
+            raise NoDeviceError(f"{device} cannot be used: {reasons[device]}")
+        self._drop_unfit(reasons)
+
+    def _drop_unfit(self, reasons: Mapping[Device, str]) -> None:
         self.unfit += [device for device in self.left if device in reasons]
         self.reasons |= {device: reasons[device] for device in self.left if device in reasons}
         self.left = [device for device in self.left if device not in reasons]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from devsel._errors import SelectorError
 from devsel._selector.filters import READERS
 from devsel._selector.spelling import ALIASES, BACKENDS, CDI_KINDS, MISNOMERS, PICKS, Span
-from devsel._selector.terms import Selector
+from devsel._selector.terms import Choices
 from devsel._text import printable, quoted
 
 _KEYS = ("not", *READERS, "reserve", "count")
@@ -32,7 +32,7 @@ _ONLY_COMPARISON = {
 }
 
 
-def of_another_tool(term: Span, parse: Callable[[str], Selector]) -> SelectorError | None:
+def of_another_tool(term: Span, parse: Callable[[str], Choices]) -> SelectorError | None:
     """The error for a term that is spelt as Docker or Ultralytics would have it, if it is."""
     items = [item.text.replace(" ", "") for item in term.split(",", trailing=True)]
     if len(items) > 1 and set(items) == {"-1"}:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from devsel._device import Kind
 from devsel._errors import SelectorError
 from devsel._selector.spelling import ALIASES, BACKENDS, PICKS, Pick, Span, without_labels
-from devsel._selector.terms import Choice, Count, Part, Selector, Term, Which
+from devsel._selector.terms import Choice, Choices, Count, Part, Term, Which
 from devsel._text import is_number, quoted
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ LARGEST = 9_999
 _IN_A_UUID = "0123456789abcdef-"
 
 
-def parse(text: str, is_backend: Callable[[str], bool] = lambda name: False) -> Selector:
+def parse(text: str, is_backend: Callable[[str], bool] = lambda name: False) -> Choices:
     """Read a selector. `is_backend` is asked about each name that is not built in."""
     if len(text) > LONGEST:
         raise SelectorError(
@@ -33,7 +33,7 @@ def parse(text: str, is_backend: Callable[[str], bool] = lambda name: False) -> 
     whole = without_labels(text) if "[" in text else Span.of(text)
     if not whole.text:
         raise whole.error("the selector is empty", "Write one such as cuda:0, gpu or cpu.")
-    return Selector(tuple(_choice(span, is_backend) for span in whole.split("|")))
+    return Choices(tuple(_choice(span, is_backend) for span in whole.split("|")))
 
 
 def _choice(span: Span, is_backend: Callable[[str], bool]) -> Choice:

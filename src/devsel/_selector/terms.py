@@ -1,6 +1,6 @@
 """What a selector says, once it is parsed. `str` gives each of these in its canonical spelling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from devsel._device import Device, Kind
@@ -112,8 +112,8 @@ Choice: TypeAlias = tuple[Term, ...]  # Terms that must all be met, such as `cud
 CPU_OF_AUTO: Choice = (Term("cpu"),)  # It is known by its identity, unlike a written `cpu`.
 
 
-class Selector:
-    """Choices, of which the first that can be met is taken, such as `cuda:0|cpu`."""
+class Choices:
+    """A whole selector, such as `cuda:0|cpu`. The first choice that can be met is taken."""
 
     def __init__(self, choices: tuple[Choice, ...]) -> None:
         self.choices = choices
@@ -131,7 +131,10 @@ class Selector:
         """Whether two processes could get different devices from this selector."""
         return self.has_auto or any(term.pick for term in self.terms)
 
-    def without_auto(self, *, is_rank: bool) -> "Selector":
+    def with_each_term(self, changed: Callable[[Term], Term]) -> "Choices":
+        return Choices(tuple(tuple(map(changed, choice)) for choice in self.choices))
+
+    def without_auto(self, *, is_rank: bool) -> "Choices":
         """`auto` is `gpu:best|cpu`. For a rank it is `gpu|cpu`, so that all ranks agree."""
         choices: list[Choice] = []
         for choice in self.choices:
@@ -141,7 +144,7 @@ class Selector:
                 choices += [(gpu,), CPU_OF_AUTO]
             else:
                 choices.append(choice)
-        return Selector(tuple(choices))
+        return Choices(tuple(choices))
 
 
 def spell(which: Which) -> str:

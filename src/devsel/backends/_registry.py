@@ -1,5 +1,6 @@
 """Which backends exist: those that are built in, registered, or declared by a package."""
 
+import importlib
 import os
 import sys
 from contextlib import suppress
@@ -7,6 +8,7 @@ from typing import Any
 
 from devsel._errors import NoDeviceError, SelectorError
 from devsel._os import files
+from devsel._os.environ import Environment
 from devsel._selector.spelling import BUILT_IN, RESERVED_WORDS
 from devsel.backends._amd.backend import Rocm
 from devsel.backends._base import Backend
@@ -14,6 +16,9 @@ from devsel.backends._cpu import Cpu
 from devsel.backends._intel.backend import OpenCl, Xpu
 from devsel.backends._mps import Mps
 from devsel.backends._nvidia.backend import Cuda
+
+#: It names a module whose `backends(env)` take the place of the installed ones.
+REPLACEMENT = "DEVSEL_BACKENDS"
 
 _GROUP = "devsel.backends"
 _LIB = os.path.dirname(getattr(os, "__file__", "/"))
@@ -80,6 +85,15 @@ class _Installed(Backends):
 
 
 INSTALLED: Backends = _Installed()
+
+
+def backends_in(env: Environment) -> Backends:
+    if not (module := env.get(REPLACEMENT)):
+        return INSTALLED
+    try:
+        return Backends(*importlib.import_module(module).backends(env))
+    except Exception as error:
+        raise NoDeviceError(f"{REPLACEMENT} gives no backends: {error}. Unset it.") from error
 
 
 def register_backend(backend: Backend | type[Backend]) -> None:

@@ -1,7 +1,9 @@
 """What the runtimes of this process show, given that each reads its variables only once."""
 
+import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from devsel._device import Device, by_backend
 from devsel._errors import TooLateError
@@ -15,11 +17,24 @@ JAX_VARIABLES = ("JAX_PLATFORMS", JAX_RANK_DEVICES)  # They belong to no vendor.
 
 # For each backend, the variables as of the last selection that was known to be in time for it.
 _settled: dict[str, Environment] = {}
+# What the runtimes that have started show. That cannot change, and a program may ask in a loop.
+_shown_for_good: dict[tuple[object, ...], list[Device]] = {}
 
 
 def settle(names: Iterable[str], env: Environment) -> None:
     """Note that the runtimes of these backends show, or will show, what `env` says."""
     _settled.update(dict.fromkeys(names, env))
+
+
+@contextmanager
+def left_unsettled() -> Iterator[None]:
+    """A block whose selections say nothing of the installed runtimes."""
+    before = _settled.copy()
+    try:
+        yield
+    finally:
+        _settled.clear()
+        _settled.update(before)
 
 
 def environments_so_far(name: str, env: Environment) -> list[Environment]:
@@ -31,13 +46,19 @@ def environments_so_far(name: str, env: Environment) -> list[Environment]:
 
 def visible_now(backend: Backend, env: Environment) -> list[Device]:
     """The devices that this process's runtime shows, or will show once it starts, in its order."""
+    question = os.getpid(), type(backend), backend.name, *map(env.get, backend.variables)
+    if visible := _shown_for_good.get(question):
+        return visible
     with Visit():  # A Selection's methods ask, between calls into a framework.
-        visible = _started_on(backend, env) if backend.started(env) else backend.would_show(env)
+        if not backend.started(env):
+            return backend.would_show(env)
+        visible = _started_on(backend, env)
     if visible is None:
         raise TooLateError(
             f"the variables of {backend.name} changed around the time its runtime started, so "
             "devsel cannot tell what its numbers mean. Set them before the program starts."
         )
+    _shown_for_good[question] = visible
     return visible
 
 

@@ -8,7 +8,7 @@ from typing import Final
 from devsel._device import Device, capability
 from devsel._os import files
 from devsel._os.environ import Environment
-from devsel._text import is_number
+from devsel._text import is_number, printable
 
 # The field of torch/version.py that each build of torch sets, with the backend that it is for.
 TORCH_BUILDS = {"hip": "rocm", "cuda": "cuda", "xpu": "xpu"}
@@ -30,8 +30,18 @@ class Build:
         self.version: Final = self._fields.get("__version__", "")
         self.vendor: Final = self._vendor()
 
-    def without_kernels(self, devices: Iterable[Device], env: Environment) -> list[Device]:
-        """Those of its vendor's devices that it surely cannot run. Intel's compile their own."""
+    def __str__(self) -> str:
+        return printable(f"torch {self.version}".strip())
+
+    def has(self, backend: str) -> bool:
+        return backend in (self.vendor, "mps")  # Every build for a Mac has that.
+
+    def without_kernels(self, devices: Iterable[Device], env: Environment) -> dict[Device, str]:
+        """Those of its vendor's devices that it surely cannot run, each with the reason."""
+        return {d: f"{self} has no kernels for {d.arch}" for d in self._unable(devices, env)}
+
+    def _unable(self, devices: Iterable[Device], env: Environment) -> list[Device]:
+        """Intel's cards compile their own kernels."""
         own = [device for device in devices if device.backend == self.vendor and device.arch]
         if own and self.vendor == "cuda":
             targets = self._cuda_targets()

@@ -1,4 +1,4 @@
-"""The pytest plugin. With `--devsel SELECTOR`, it gives each xdist worker a device."""
+"""The pytest plugin: `--devsel SELECTOR`, the marker `devsel`, and the fixture `devsel_undo`."""
 
 import contextlib
 import itertools
@@ -8,15 +8,17 @@ from typing import Any
 
 import pytest
 
+from devsel._api import devices
 from devsel._config.settings import Settings
 from devsel._errors import DevselError
 from devsel._os.environ import Changes, environment
 from devsel._plan.plan import Plan
 from devsel._process.in_force import begin_worker
 from devsel._process.others import grant_for_workers
+from devsel._process.undo import selections_undone
 from devsel._process.use import use_in_this_process
 from devsel._resolver.acquire import Grant
-from devsel._text import is_number, listed
+from devsel._text import is_number, listed, quoted
 
 _ADOPT = f"from {__name__} import adopt; channel.send(adopt(*channel.receive()))"
 # Whether the run that is about to begin is in a worker that has its device. PYTEST_XDIST_WORKER
@@ -38,6 +40,30 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="SELECTOR",
         help="run on these devices; with xdist, each worker gets one, and -n auto is one on each",
     )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "devsel(selector): skip the test if the machine has no such devices"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    for marker in item.iter_markers("devsel"):
+        _require(*marker.args, **marker.kwargs)
+
+
+def _require(selector: object = "gpu") -> None:
+    if not devices(selector):
+        pytest.skip(f"needs the devices {quoted(str(selector))}")
+
+
+@pytest.fixture
+def devsel_undo() -> Iterator[None]:
+    """Undo the test's calls of devsel.use() as it ends, and give back what they have claimed."""
+    with selections_undone():
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)

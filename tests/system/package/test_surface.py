@@ -18,7 +18,9 @@ from support import eventually
 
 SIGNATURES = {
     "use": "(selector=None, *, default='auto', hide=True, wait=None, layer=None, "
-    "guard=None, bind_cpus=None, respawn=None)",
+    "guard=None, bind_cpus=None, respawn=None, framework=None)",
+    "choose": "(selector='auto', *, framework=None)",
+    "Selector": "(text)",
     "current": "()",
     "devices": "(selector=None)",
     "loads": "(selector=None)",
@@ -58,8 +60,8 @@ SIGNATURES = {
     "Backend.prove_selection": "(self, device, env)",
 }
 MEMBERS = {
-    "Selection": "changes device devices empty_cache environ memory reserved reset_peak_memory "
-    "synchronize to_dpctl to_jax to_torch torch_name",
+    "Selection": "changes device devices empty_cache environ memory ordinal reserved "
+    "reset_peak_memory synchronize to_dpctl to_jax to_torch torch_name",
     "Backend": "container_mask is_gpu jax_platforms scheduler_mask sycl_name torch_type variables",
     "DevicePoolExecutor": "devices map shutdown submit",
 }
@@ -177,9 +179,15 @@ def test_no_module_is_public_by_accident():
     folder = Path(devsel.__file__).parent
     modules = {
         package: public(module.name for module in pkgutil.iter_modules([str(folder / package)]))
-        for package in ("", "backends", "integrations")
+        for package in ("", "backends", "integrations", "testing")
     }
-    assert modules == {"": ["backends", "integrations"], "backends": [], "integrations": ["dask"]}
+    top = ["backends", "integrations", "testing"]
+    assert modules == {"": top, "backends": [], "integrations": ["dask"], "testing": []}
+
+
+def test_released_calls_of_the_made_up_machine_still_fit():
+    assert breaks(devsel.testing.machine, "(*, cuda=0, rocm=0, xpu=0, memory='24G')") == []
+    assert breaks(devsel.testing.MadeUpMachine.occupy, "(self, selector, memory)") == []
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
