@@ -4,14 +4,17 @@ import marshal
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from _devsel_hook import notes
 from devsel._claims.claim import Claim
 from devsel._keeper.orders import Orders, command
-from devsel._os import tags
+from devsel._os import files, tags
 from devsel._os.environ import Environment
+
+_LETTING_GO, _POLL = 0.5, 0.005  # seconds
 
 
 def follow(pid: int, tag: int, claim: Claim, reservations: Sequence[str], env: Environment) -> None:
@@ -42,6 +45,21 @@ def follow(pid: int, tag: int, claim: Claim, reservations: Sequence[str], env: E
 def hold(claim: Claim, leases: Sequence[str], seconds: float, env: Environment) -> None:
     with _keeper("hold", claim, env, may_speak=False) as send:
         send(_orders_for(claim, leases)._replace(seconds=seconds))
+
+
+def outwait_inner_keepers(claim: Claim) -> None:
+    """The keeper of a job inside the claim's may still be starting when both jobs have ended."""
+
+    def has_only_keepers(tag: int) -> bool:
+        lines = [files.read_bytes(f"/proc/{pid}/cmdline") for pid in tags.bearers(tag)]
+        # A process has no command line while it begins or ends.
+        return bool(lines) and all(keepers in line or not line for line in lines)
+
+    keepers = b"\0".join(map(os.fsencode, command("job")[-2:]))
+    deadline = time.monotonic() + _LETTING_GO
+    for tag in {tag for lock in claim.locks for tag in lock.tags}:
+        while has_only_keepers(tag) and time.monotonic() < deadline:
+            time.sleep(_POLL)
 
 
 def can_run() -> bool:

@@ -84,7 +84,10 @@ class Grant:
         keeper.follow(pid, plan.tag, part, [*map(str, innermost.values())], self.env)
 
     def release(self) -> None:
-        self.claim.end()
+        try:
+            keeper.outwait_inner_keepers(self.claim)
+        finally:
+            self.claim.end()
 
     def _part_for(self, plan: Plan) -> Claim:
         return self.claim.part_for(plan.leases, plan.devices if plan.hides else None)
