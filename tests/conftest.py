@@ -20,7 +20,7 @@ if importlib.util.find_spec("hypothesis"):  # The suite for real GPUs does witho
     )
     settings.load_profile("seeded")
 
-collect_ignore = [] if WINDOWS else ["windows"]
+collect_ignore = ["tinylib", *([] if WINDOWS else ["windows"])]
 
 # A background job ignores Ctrl-C, and nohup HUP. The programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -38,6 +38,10 @@ def cards(*numbers):
     return {"cuda": [CUDA[number] for number in numbers]}
 
 
+def practice_cards(*numbers):
+    return {"cuda": [f"fa4e00{number:02x}" for number in numbers]}
+
+
 def on_cards(machine, *numbers):
     """What the witness says of a process that has these cards of a one-vendor machine."""
     if machine.startswith("amd"):

@@ -18,6 +18,7 @@ from rig import supplies, sysfs
 
 WITNESS = Path(__file__).with_name("witness")
 OUTSIDE = Path(__file__).with_name("outside")
+SMALL_TORCH = Path(__file__).with_name("small_torch.py")
 USERS = Path(__file__).with_name("users.py")
 BIN = Path(sys.executable).parent
 WINDOWS = sys.platform == "win32"
@@ -81,6 +82,12 @@ class Host:
             self.env |= {f"STANDIN_INTEL_{k.upper()}": str(v) for k, v in machine.intel.items()}
         if machine.toy:
             self._prepend("PYTHONPATH", OUTSIDE)
+        if machine.practice:
+            from devsel.testing._hardware import Hardware
+            from devsel.testing._surroundings import variables_for
+
+            hardware = Hardware.make_up(self.folder, {"cuda": machine.practice}, "24G")
+            self.env |= {k: v for k, v in variables_for(hardware, {}).items() if v}
         if machine.amd:
             preload = supplies.kfd()
             self._prepend("LD_LIBRARY_PATH", preload.parent)

@@ -56,6 +56,7 @@ class Machine:
     is_wsl: bool = False
     intel: dict[str, int] = field(default_factory=dict)
     toy: bool = False  # Whether the out-of-tree backend is installed, with its cards.
+    practice: int = 0  # How many cuda cards of 24 GiB devsel.testing makes up. They have no driver.
     # The NUMA node of each PCI address. CPU n is on node n.
     numa: dict[str, int] = field(default_factory=dict)
 
@@ -199,5 +200,8 @@ MACHINES = {
     "intel-not-root": Machine(intel={"cards": 2, "tiles": 1, "held": 0b01, "not_root": 1}),
     "intel-two-drivers": Machine(intel={"cards": 2, "tiles": 1, "igpu": 1, "legacy": 1}),
     "toy": Machine(toy=True),
+    "practice-one": Machine(practice=1),
+    "practice-two": Machine(practice=2),
+    "practice-eight": Machine(practice=8),
     "all-vendors": Machine(MIXED, amd=_AMD_IGPU, intel={"cards": 2, "tiles": 1}),
 }

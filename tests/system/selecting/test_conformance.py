@@ -19,6 +19,7 @@ TARGETS = {
     "rocm": ("amd-idle", {}),
     "xpu": ("intel", {}),
     "toy": ("toy", {}),  # Out of tree: it is found by its entry point, and uses only public names.
+    "practice": ("practice-eight", {}),  # Those of devsel.testing, which go by the name cuda.
 }
 _truths = {}
 
@@ -48,16 +49,18 @@ class Target:
 
 @pytest.fixture(params=TARGETS)
 def target(request, on):
-    backend, (machine, plain_order) = request.param, TARGETS[request.param]
-    is_real = request.config.getoption("--real-gpus")
+    name, (machine, plain_order) = request.param, TARGETS[request.param]
+    backend, is_real = name.replace("practice", "cuda"), request.config.getoption("--real-gpus")
+    if name == "practice" and (is_real or request.node.get_closest_marker("runtime")):
+        pytest.skip("a made-up card has no runtime")
     host = on(None if is_real else machine)
-    if backend not in _truths:
+    if name not in _truths:
         numbering = {} if "CUDA_VISIBLE_DEVICES" in host.env else plain_order
-        _truths[backend] = host.witness(env=numbering).get(backend, [])
-    if is_real and not _truths[backend]:
+        _truths[name] = host.witness(env=numbering).get(backend, [])
+    if is_real and not _truths[name]:
         pytest.skip(f"this machine has no {backend} device")
-    assert _truths[backend]
-    return Target(backend, host, _truths[backend])
+    assert _truths[name]
+    return Target(backend, host, _truths[name])
 
 
 def test_every_number_is_the_runtimes_device(target):
@@ -162,6 +165,7 @@ def test_looking_spoils_nothing_for_a_forked_child(target):
 
 
 @pytest.mark.skipif(sys.platform != "win32", reason="elsewhere, it respawns")
+@pytest.mark.runtime
 def test_a_late_choice_on_windows_is_a_clear_error(target):
     for selector in (target.last, "cpu"):
         result = target.python("; witness.seen(); devsel.use(sys.argv[1])", selector, status=1)
@@ -169,6 +173,7 @@ def test_a_late_choice_on_windows_is_a_clear_error(target):
 
 
 @pytest.mark.posix
+@pytest.mark.runtime
 def test_a_late_choice_respawns_once(target):
     target.needs(2)
     result = target.python("""
@@ -186,6 +191,7 @@ def test_a_late_choice_respawns_once(target):
 
 
 @pytest.mark.posix
+@pytest.mark.runtime
 def test_a_late_choice_of_the_cpu_respawns_too(target):
     result = target.python("; witness.report(); devsel.use('cpu'); witness.report()")
     assert result.values[1:] == [{}, {}]
@@ -197,6 +203,7 @@ def test_a_late_choice_of_what_is_shown_carries_on(target):
 
 
 @pytest.mark.posix
+@pytest.mark.runtime
 def test_a_late_choice_in_a_forked_child_is_refused(target):
     target.needs(2)
     result = target.python("""
@@ -220,6 +227,22 @@ def test_without_hiding_it_is_never_too_late(target):
         witness.report([before[int(selection.torch_name.split(":")[1])], selection.changes])
     """)
     assert result.value == [target.cards[-1], {}]
+
+
+def test_choosing_goes_by_what_this_process_sees_and_changes_nothing(target):
+    result = target.python("""
+        def chosen(selector):
+            before, selection = dict(os.environ), devsel.choose(selector)
+            assert before == os.environ and selection.torch_name.endswith(f":{selection.ordinal}")
+            return selection.ordinal
+        last = chosen(LAST)
+        devsel.use(LAST, respawn=False)
+        only = witness.seen()[BACKEND]
+        witness.report([last, only[chosen(f"{BACKEND}:0")], only[chosen("auto")]])
+    """)
+    last, *inside = result.value
+    assert target.host.witness()[target.backend][last] == target.cards[-1]
+    assert inside == [target.cards[-1]] * 2
 
 
 @pytest.mark.parametrize("by", ["hook", "run"])
@@ -254,6 +277,7 @@ def test_a_pool_puts_a_worker_on_each_device(target):
     assert result.value == [[number, target.sees(number)] for number in range(len(target.cards))]
 
 
+@pytest.mark.runtime
 def test_doctor_proves_each_device(target):
     report = target.host.devsel("doctor", "--json", status=None).json
     proofs = [proof for proof in report["devices"] if proof["selector"].startswith(target.backend)]

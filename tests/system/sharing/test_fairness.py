@@ -25,7 +25,7 @@ from jobs import (
 from rig import supplies
 from rig.host import next_value
 from rig.machines import IDLE, TWO, Machine
-from support import ROOT, cards, eventually, run
+from support import ROOT, cards, eventually, practice_cards, run
 
 ONE = Machine(TWO[:1])
 
@@ -53,14 +53,14 @@ def test_a_waiter_keeps_only_as_many_cards_as_it_needs(on, selector):
 
 
 def test_a_term_that_could_be_met_keeps_no_more_than_it_would_take(on):
-    host = on("nvidia-idle")
+    host = on("practice-eight")
     holding(host, "7,free")
     waiting(host, "0-6,free;7,free")
     assert (kept(host), is_free(host, "1,free")) == ([0], True)
 
 
 def test_a_waiter_moves_on_from_a_card_whose_job_goes_on_and_on(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     holding(host, "0,reserve=2G")
     short, other = holding(host, "1,reserve=2G"), holding(host, "1,reserve=2G")
     waiter = waiting(host, "gpu:free")
@@ -76,7 +76,7 @@ def test_a_waiter_moves_on_from_a_card_whose_job_goes_on_and_on(on):
         return is_refused
 
     eventually(replace_the_short_job)
-    assert next_value(waiter) == cards(1)
+    assert next_value(waiter) == practice_cards(1)
 
 
 @pytest.mark.parametrize("hidden", ["container", "not a descendant"])
@@ -96,7 +96,7 @@ def test_a_large_reservation_is_not_overtaken_beside_memory_that_cannot_be_told(
 
 
 def test_one_job_starts_within_one_turn_of_another_users_sweep(on):
-    host = on(ONE)
+    host = on("practice-one")
     alice, bob = host.as_user(ALICE), host.as_user(BOB, "hidepid")
     (log := host.folder / "order").touch()
     log.chmod(0o666)
@@ -117,7 +117,7 @@ def test_one_job_starts_within_one_turn_of_another_users_sweep(on):
 
 
 def test_a_clock_that_is_set_back_does_not_reorder_the_queue(on):
-    host = on(ONE)
+    host = on("practice-one")
     job, first = holding(host, "free"), waiting(host, "free")
     code = """
         import sys, time, devsel, witness
@@ -134,11 +134,11 @@ def test_a_clock_that_is_set_back_does_not_reorder_the_queue(on):
     ]
     finish(job)
     finish(first)
-    assert next_value(second) == cards(0)
+    assert next_value(second) == practice_cards(0)
 
 
 def test_a_clock_that_is_set_forward_silences_no_waiter(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     holding(host, "0,free"), waiting(host, "free,count=2")
     code = """
         import time
@@ -151,7 +151,7 @@ def test_a_clock_that_is_set_forward_silences_no_waiter(on):
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
 @pytest.mark.parametrize("way", ["hook", "run"])
 def test_a_waiter_that_is_ended_takes_its_ticket_along(on, way, name):
-    host = on(ONE)
+    host = on("practice-one")
     holding(host, "free")
     (waiter := waiting(host, "free", by=way)).send_signal(signal.Signals[name])
     assert (waiter.wait(), waiters(host)) == (-signal.Signals[name], [])
@@ -171,7 +171,7 @@ def test_a_wait_leaves_the_handlers_as_they_were(on):
 
 
 def test_a_users_next_waiter_clears_what_killed_ones_have_left(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     holding(host, "free,count=2")
     killed, _ = waiting(host, "0,free"), waiting(host, "1,free")
     ticket = waiters(host)[0]
@@ -196,7 +196,7 @@ def test_a_users_next_waiter_clears_what_killed_ones_have_left(on):
     ],
 )
 def test_nothing_waits_for_the_block_that_it_is_in(on, block, call):
-    result = run(on(ONE), f"\n        with devsel.{block}: devsel.{call}", status=1)
+    result = run(on("practice-one"), f"\n        with devsel.{block}: devsel.{call}", status=1)
     assert "own `with` block holds what is missing, so no wait would end" in result.stderr
 
 
@@ -210,11 +210,11 @@ def test_another_threads_block_is_waited_for(on):
                 time.sleep(0.01)
         other.join()
     """
-    assert run(on(ONE), code).value == cards(0)
+    assert run(on("practice-one"), code).value == practice_cards(0)
 
 
 def test_a_job_says_once_that_it_waits_and_for_whom(on):
-    host = on(ONE)
+    host = on("practice-one")
     job, waiter = holding(host, "free"), waiting(host, "free", by="run")
     assert waiter.stderr.readline().startswith(f"devsel: waiting for 'gpu:free'; held by {USER} (")
     finish(job)
@@ -238,7 +238,7 @@ def test_a_cancelled_job_exits_with_75(on, way, selector):
 
 
 def test_cancel_acts_only_on_the_callers_own_waiting_jobs(on):
-    host = on(ONE)
+    host = on("practice-one")
     alice, bob = host.as_user(ALICE), host.as_user(BOB)
     running, hers, his = holding(alice, "free"), waiting(alice, "free"), waiting(bob, "free")
     for user in (alice, host):
@@ -250,7 +250,7 @@ def test_cancel_acts_only_on_the_callers_own_waiting_jobs(on):
     alice.devsel("cancel", "--all")
     assert hers.wait() == 75
     finish(running)
-    assert next_value(his) == cards(0)
+    assert next_value(his) == practice_cards(0)
 
 
 @pytest.mark.install

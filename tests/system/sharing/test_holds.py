@@ -19,7 +19,7 @@ from jobs import (
 )
 from rig import supplies
 from rig.host import next_value
-from support import cards, eventually
+from support import cards, eventually, practice_cards
 
 GIB = 1 << 30
 WITNESS = sys.executable, "-m", "witness"
@@ -30,25 +30,25 @@ def holds(host):
 
 
 def test_a_hold_outlives_its_shell_serves_a_second_one_and_ends_on_time(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     alice, bob = host.as_user(ALICE), host.as_user(BOB)
     shell = alice.run("sh", "-c", "devsel hold 1,free --for 4s; kill -HUP 0", status=-1)
     assert shell.stdout.startswith("You hold cuda:1 for 0:00:04.")
-    assert alice.witness(env={"DEVSEL": "held"}) == cards(1)
+    assert alice.witness(env={"DEVSEL": "held"}) == practice_cards(1)
     assert [(each["user"], each["devices"]) for each in holds(bob)] == [("daemon", ["cuda:1"])]
     assert is_free(bob, "1,free", env={"DEVSEL_WAIT": "1m"})
     assert holds(bob) == []
 
 
 def test_only_held_gets_inside_a_hold(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     host.devsel("hold", "0")
     (hold,) = holds(host)
     assert 4 * 3600 - 600 < hold["seconds_left"] <= 4 * 3600
     for pick in ("gpu:free", "auto", "gpu:reserve=1G"):
-        assert host.witness(env={"DEVSEL": pick}) == cards(1)
+        assert host.witness(env={"DEVSEL": pick}) == practice_cards(1)
     for selector in ("held", "gpu:held", "cuda:held,free", "held,reserve=6G", "auto:held"):
-        assert host.devsel("run", selector, "--", *WITNESS).value == cards(0)
+        assert host.devsel("run", selector, "--", *WITNESS).value == practice_cards(0)
     refusal = host.devsel("run", "0,free", "--", "true", status=75).stderr
     assert "(a hold, pid " in refusal
     assert "select gpu:held" in refusal
@@ -56,9 +56,12 @@ def test_only_held_gets_inside_a_hold(on):
 
 
 def test_jobs_inside_a_hold_compete_only_with_each_other(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     host.devsel("hold", "gpu:free,count=2")
-    assert [holding(host, "held,free").seen for _ in range(2)] == [cards(0), cards(1)]
+    assert [holding(host, "held,free").seen for _ in range(2)] == [
+        practice_cards(0),
+        practice_cards(1),
+    ]
     assert not is_free(host, "held,free|gpu:free")
 
 
@@ -66,7 +69,7 @@ def test_jobs_inside_a_hold_compete_only_with_each_other(on):
 @pytest.mark.parametrize("inside", ["held", "held,free", "held,reserve=2G"])
 @pytest.mark.parametrize("hold", ["0,free", "0,reserve=20G"])
 def test_a_job_keeps_its_card_when_the_hold_ends(on, hold, inside, ending):
-    host = on("nvidia-two")
+    host = on("practice-two")
     host.devsel("hold", hold)
     if "reserve" in hold and "free" in inside:
         assert "no wait would end" in host.devsel("run", inside, "--", "true", status=75).stderr
@@ -94,15 +97,15 @@ def test_a_job_in_a_reserved_hold_has_its_cap_and_counts_once(on):
 
 
 def test_release_gives_back_what_a_selector_names_and_no_other_users_hold(on):
-    host = on("nvidia-idle")
+    host = on("practice-eight")
     alice, bob = host.as_user(ALICE), host.as_user(BOB)
     alice.devsel("hold", "0-2,free,count=3")
     bob.devsel("hold", "3")
     assert "you have no hold on '3'" in alice.devsel("release", "3", status=69).stderr
     assert host.devsel("release").stdout == "You have no hold.\n"  # Not even root's is everybody's.
     assert alice.devsel("release", "cuda:1").stdout == "Released cuda:1.\n"
-    assert bob.witness(env={"DEVSEL": "gpu:free"}) == cards(1)
-    assert alice.witness(env={"DEVSEL": "held"}) == cards(0, 2)
+    assert bob.witness(env={"DEVSEL": "gpu:free"}) == practice_cards(1)
+    assert alice.witness(env={"DEVSEL": "held"}) == practice_cards(0, 2)
     assert alice.devsel("release", "0-2,free,count=3").stdout == "Released cuda:0, cuda:2.\n"
     assert [each["devices"] for each in holds(host)] == [["cuda:3"]]
 
@@ -140,13 +143,13 @@ def test_a_hold_waits_its_turn_and_outlasts_a_cleaner(on):
     ],
 )
 def test_a_bad_hold_holds_nothing(on, words, message):
-    host = on("nvidia-two")
+    host = on("practice-two")
     assert message in host.devsel("hold", *words, status=2).stderr
     assert queue(host)["holders"] == []
 
 
 def test_a_resolved_selection_inside_a_hold_keeps_its_card(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     host.devsel("hold", "1")
     code = "import devsel; devsel.use(devsel.resolve('held')); print({}); input()"
     next_value(host.start(sys.executable, "-uc", code, stdin=-1))
@@ -155,9 +158,9 @@ def test_a_resolved_selection_inside_a_hold_keeps_its_card(on):
 
 
 def test_a_waiter_with_a_second_choice_has_its_place_inside_the_hold(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     host.devsel("hold", "0")
     job, _ = holding(host, "held,free"), holding(host, "1,free")
     first, _ = waiting(host, "held,free|free"), waiting(host, "held,free")
     finish(job)
-    assert next_value(first) == cards(0)
+    assert next_value(first) == practice_cards(0)

@@ -8,7 +8,7 @@ import pytest
 from jobs import allocate, allocating, finish, holding, is_free, queue, waiters, waiting
 from rig import supplies
 from rig.host import next_value
-from support import Terminal, cards, eventually, run
+from support import Terminal, cards, eventually, practice_cards, run
 
 GIB = 1 << 30
 HOLD = "import sys, witness; witness.report(); sys.stdin.read()"
@@ -133,7 +133,7 @@ def test_claim_takes_named_devices_whatever_runs_on_them(on):
 @pytest.mark.parametrize("held", ["1,free", "1,reserve=1G"])
 @pytest.mark.parametrize("asked", ["0,1", "1,best", "1,mem=1G"])
 def test_claim_fails_or_waits_while_another_is_in_the_way(on, held, asked):
-    host = on("nvidia-two")
+    host = on("practice-two")
     holder = holding(host, held)
     for command in ("run", "each"):
         error = host.devsel(command, asked, "--claim", "--", "true", status=75).stderr
@@ -142,14 +142,14 @@ def test_claim_fails_or_waits_while_another_is_in_the_way(on, held, asked):
     waiter = claiming(host, asked, "--wait")
     eventually(lambda: waiters(host))
     finish(holder)
-    assert cards(1)["cuda"][0] in next_value(waiter)["cuda"]
+    assert practice_cards(1)["cuda"][0] in next_value(waiter)["cuda"]
 
 
 def test_each_rank_claims_only_its_own_share(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     for rank in (1, 0):
         env = {"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": 2}
-        assert next_value(claiming(host, "rank", env=env)) == cards(rank)
+        assert next_value(claiming(host, "rank", env=env)) == practice_cards(rank)
 
 
 def test_a_job_with_a_claim_by_name_is_kept_on_its_card(on):
@@ -173,7 +173,7 @@ def test_a_claim_that_stalls_while_a_cleaner_removes_its_file_does_not_double(on
         with devsel.claim("free") as selection:
             witness.report(str(selection))
     """
-    assert run(on("nvidia-two"), code).values == ["cuda:0", "cuda:1"]
+    assert run(on("practice-two"), code).values == ["cuda:0", "cuda:1"]
 
 
 def test_a_job_does_not_wait_at_a_gate_that_a_cleaner_has_removed(on):
@@ -192,4 +192,4 @@ def test_a_job_does_not_wait_at_a_gate_that_a_cleaner_has_removed(on):
         with devsel.claim("free") as selection:
             witness.report(str(selection))
     """
-    assert run(on("nvidia-two"), code).value == "cuda:0"
+    assert run(on("practice-two"), code).value == "cuda:0"

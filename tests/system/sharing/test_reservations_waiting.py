@@ -22,11 +22,11 @@ from jobs import (
 from rig import supplies
 from rig.host import next_value
 from rig.machines import TWO, Machine
-from support import ROOT, cards, eventually, run
+from support import ROOT, cards, eventually, practice_cards, run
 
 
 def test_a_large_waiter_is_not_overtaken_and_the_error_names_it(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     holder = holding(host, "0,reserve=10G")
     large, small = waiting(host, "0,reserve=20G"), waiting(host, "0,reserve=5G")
     error = host.devsel("run", "0,reserve=1G", "--", "true", status=75).stderr.splitlines()
@@ -37,10 +37,10 @@ def test_a_large_waiter_is_not_overtaken_and_the_error_names_it(on):
     assert error[3].endswith(f"pid {large.pid}), for 'gpu:0,reserve=20G'")
     assert error[4].endswith(f"pid {small.pid}), for 'gpu:0,reserve=5G'")
     finish(holder)
-    assert next_value(large) == cards(0)
+    assert next_value(large) == practice_cards(0)
     assert [waiter["pid"] for waiter in queue(host)["waiters"]] == [small.pid]
     finish(large)
-    assert next_value(small) == cards(0)
+    assert next_value(small) == practice_cards(0)
 
 
 def test_small_jobs_pass_a_waiter_only_until_it_has_seen_a_job_end(on):
@@ -61,20 +61,20 @@ def test_small_jobs_pass_a_waiter_only_until_it_has_seen_a_job_end(on):
 
 
 def test_no_job_takes_room_that_an_earlier_waiter_could_use(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     holding(host, "0,reserve=20G")
     waiting(host, "reserve=10G,count=2")
     assert [is_free(host, f"{card},reserve=1G") for card in (1, 0)] == [False, True]
 
 
 def test_reservers_and_free_stand_in_one_queue(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     holder = holding(host, "0,reserve=1G")
     whole, small = waiting(host, "0,free"), waiting(host, "0,reserve=1G")
     finish(holder)
-    assert next_value(whole) == cards(0)
+    assert next_value(whole) == practice_cards(0)
     finish(whole)
-    assert next_value(small) == cards(0)
+    assert next_value(small) == practice_cards(0)
 
 
 def test_a_waiter_does_not_keep_a_card_on_which_a_stranger_leaves_it_no_room(on):
@@ -124,7 +124,7 @@ def test_a_waiter_keeps_a_card_whose_holders_memory_cannot_be_told(on):
 
 
 def test_a_full_card_says_who_has_reserved_it(on):
-    host = on("nvidia-two")
+    host = on("practice-two")
     holder = holding(host, "0,reserve=20G")
     error = host.devsel("run", "0,reserve=6G", "--", "true", status=75).stderr
     assert "cuda:0  only 4.0 GiB to spare, with 20.0 GiB reserved by " in error
@@ -150,7 +150,7 @@ def test_a_job_that_stalls_after_looking_withdraws_if_another_has_come(on, rival
             taking.has_room_still, taking.has_claim_come = lambda *_: True, lambda *_: False
         witness.report(str(devsel.use("reserve=20G")))
     """
-    assert run(on("nvidia-two"), code).value == ("cuda:1" if second_read else "cuda:0")
+    assert run(on("practice-two"), code).value == ("cuda:1" if second_read else "cuda:0")
 
 
 @pytest.mark.install

@@ -73,7 +73,7 @@ def test_a_wait_ends_when_a_strangers_job_does(on, selector):
 
 @pytest.mark.parametrize("by", ["hook", "run"])
 def test_a_terminal_shows_one_live_line_and_ctrl_c_leaves_cleanly(on, by):
-    host = on("nvidia-idle")
+    host = on("practice-eight")
     holder = holding(host, "cuda:0,free")
     command = (
         [sys.executable, "-V", "-V"] if by == "run" else [sys.executable, "-c", "print('ran')"]

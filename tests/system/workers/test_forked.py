@@ -1,0 +1,377 @@
+"""Workers that are forked from a server with torch behave as cold ones do."""
+
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from hardware import with_small_torch
+from jobs import is_free
+from masks import CVD
+from rig import supplies
+from rig.host import next_value
+from rig.machines import CUDA, IDLE, Machine
+from support import Terminal, cards, eventually, is_alive, nvidia_files
+
+HEAD = """
+        import os, signal, subprocess, sys, time, devsel, torch, witness
+
+        def warm(function, selector="cuda:1", **options):
+            "Call it under `on`, and insist that the worker was forked."
+            def call():
+                assert torch.imported["pid"] == os.getppid(), "it ran cold"
+                return function()
+            return devsel.on(selector, **options)(call)()
+
+        def is_forked():
+            import torch
+            return torch.imported["pid"] != os.getpid()
+"""
+
+
+@pytest.fixture
+def host(on):
+    return with_small_torch(on("nvidia-idle"))
+
+
+def run(host, code, **options):
+    return host.python(HEAD + code, **options)
+
+
+def start(host, code):
+    return host.start(sys.executable, host.script(HEAD + code), stdin=-1)
+
+
+def test_each_call_has_a_process_cards_and_modules_of_its_own(host):
+    host.script("calls = []", "mine.py")
+    result = run(
+        host,
+        """
+        def work():
+            import mine
+            mine.calls.append(1), witness.allocate(20)
+            return os.getpid(), os.getppid(), witness.cuda(), len(mine.calls), str(devsel.current())
+        witness.seen()
+        answers = [warm(work, selector) for selector in ("cuda:1", "3,reserve=30G", "5,2")]
+        used = [load.used_memory >> 30 for load in devsel.loads("1,3").values()]
+        witness.report([*zip(*answers), used])
+    """,
+    )
+    pids, servers, seen, calls, names, used = result.value
+    assert (len(set(pids)), len(set(servers)), calls, used) == (3, 1, [1, 1, 1], [0, 0])
+    assert seen == [[CUDA[1]], [CUDA[3]], [CUDA[5], CUDA[2]]]
+    assert (names, result.stderr) == (["cuda:1", "cuda:3", "cuda:5, cuda:2"], "")
+
+
+@pytest.mark.parametrize("setup", ["None", "lambda: torch"], ids=["plain", "initializer"])
+def test_a_pools_workers_are_forked_and_so_are_their_replacements(host, setup):
+    result = run(
+        host,
+        f"""
+        look = lambda: (torch.imported["pid"] == os.getppid(), witness.cuda())
+        with devsel.DevicePoolExecutor("cuda:3", initializer={setup}) as pool:
+            first, death = pool.submit(look), pool.submit(os._exit, 7)
+            witness.report([first.result(), str(death.exception()), pool.submit(look).result()])
+    """,
+    )
+    first, death, second = result.value
+    assert first == second == [True, [CUDA[3]]]
+    assert "exit code 7" in death
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "os.environ['OMP_NUM_THREADS'] = '3'",
+        "del os.environ['STALE']",
+        "os.mkdir('sub'), os.chdir('sub')",
+        "sys.path.append('/more'), sys.argv.append('word')",
+        "os.umask(0o27), os.nice(1)",
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (700, 700))",
+        "[signal.signal(each, signal.SIG_IGN) for each in (signal.SIGINT, signal.SIGCHLD)]",
+        "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])",
+        "devsel.use('cuda:2,reserve=6G')",
+    ],
+)
+def test_a_worker_finds_all_as_a_cold_one_would(host, change):
+    host.script(
+        """
+        import multiprocessing, os, resource, signal, sys, threading
+        def look():
+            import torch
+            env = {k: v for k, v in os.environ.items() if not k.startswith("_DEVSEL")}
+            handlers = [str(signal.getsignal(n)).partition(" of")[0] for n in range(1, 32)]
+            return [
+                env, os.getcwd(), sys.path, sys.argv, os.umask(0), os.nice(0), handlers,
+                resource.getrlimit(resource.RLIMIT_NOFILE), signal.pthread_sigmask(0, []),
+                torch.imported["threads"], torch.imported["cpus"], threading.active_count(),
+                multiprocessing.process.ORIGINAL_DIR, os.getpgrp(), sys.stdout.line_buffering,
+                [os.fstat(stream).st_ino for stream in range(3)], signal.set_wakeup_fd(-1),
+            ]
+        """,
+        "looking.py",
+    )
+    code = f"""
+        import resource
+        from looking import look
+        warm(look)
+        {change}
+        was_forked, cold = devsel.on("cuda:1")(lambda: ("torch" in sys.modules, look()))()
+        assert not was_forked
+        witness.report([[repr(pair) for pair in zip(warm(look), cold) if pair[0] != pair[1]]])
+    """
+    assert run(host, code, env={"STALE": "1"}).value == [[]]
+
+
+def test_output_goes_to_the_callers_present_streams_and_the_server_keeps_none(host):
+    job = start(
+        host,
+        """
+        import ctypes
+        warm(lambda: print([os.getppid()]))
+        os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT), 1)
+        warm(lambda: [print("Python", end=" "), ctypes.CDLL(None).printf(b"C")])
+        print(file=sys.stderr), input()
+    """,
+    )
+    (server,), _ = next_value(job), job.stderr.readline()
+    assert {os.readlink(f"/proc/{server}/fd/{stream}") for stream in range(3)} == {os.devnull}
+    assert (host.folder / "log").read_text() == "Python C"
+
+
+def test_on_a_terminal_it_prints_line_by_line(host):
+    script = host.script(HEAD + "        print(warm(lambda: sys.stdout.line_buffering))")
+    assert Terminal(host, sys.executable, script).read_all() == "True\r\n"
+
+
+def test_a_worker_ends_as_any_python_does(host):
+    run(
+        host,
+        """
+        def work():
+            import atexit, threading
+            sys.modules["mine"] = type(sys)("mine")
+            sys.modules["mine"].file = open("unflushed", "w")
+            sys.modules["mine"].file.write("kept")
+            atexit.register(os.mkdir, "at exit")
+            threading.Timer(0.1, os.mkdir, ["thread"]).start()
+        warm(work)
+    """,
+    )
+    assert (host.folder / "unflushed").read_text() == "kept"
+    assert [(host.folder / name).is_dir() for name in ("at exit", "thread")] == [True, True]
+
+
+def test_the_guard_holds_python_c_and_children(host):
+    result = run(
+        host,
+        f"""
+        def work():
+            import ctypes
+            child = subprocess.check_output("{CVD}=0 {supplies.native()}/witness", shell=True)
+            os.environ["{CVD}"] = "0"
+            ctypes.CDLL(None).setenv(b"{CVD}", b"1", 1)
+            return [eval(child), witness.seen()]
+        witness.report(warm(work, "cuda:5"))
+    """,
+    )
+    assert result.value == [cards(5)] * 2
+
+
+def test_each_worker_is_bound_and_torch_has_counted_those_cpus(on):
+    if len(allowed := sorted(os.sched_getaffinity(0))) < 2:
+        pytest.skip("needs two CPUs")
+    host = with_small_torch(
+        on(Machine(IDLE, numa=dict(zip(("0000:10:00.0", "0000:20:00.0"), allowed, strict=False))))
+    )
+    result = run(
+        host,
+        """
+        look = lambda: [*os.sched_getaffinity(0), *torch.imported["cpus"], os.getppid()]
+        witness.report([warm(look, card, bind_cpus=True) for card in "010"])
+    """,
+    )
+    first, second, third = result.value
+    assert (first[:2], second[:2], third) == ([allowed[0]] * 2, [allowed[1]] * 2, first)
+
+
+def test_a_call_that_sets_a_variable_before_it_imports_torch_stays_cold(host):
+    host.script("import os\ndef limit(n): os.environ['OMP_NUM_THREADS'] = n", "mine.py")
+    result = run(
+        host,
+        """
+        import mine
+        @devsel.on("cuda:1")
+        def threads(number):
+            mine.limit(number)
+            import torch
+            return torch.imported["threads"]
+        warm(int)
+        with devsel.DevicePoolExecutor("1", initializer=mine.limit, initargs=["4"]) as pool:
+            in_a_pool = pool.submit(lambda: torch.imported["threads"]).result()
+        witness.report([threads("1"), threads("2"), in_a_pool])
+    """,
+    )
+    assert result.value == ["1", "2", "4"]
+
+
+def test_a_function_that_was_seen_to_import_torch_is_forked_from_then_on(host):
+    host.script("import os, torch\nis_forked = torch.imported['pid'] != os.getpid()", "mine.py")
+    code = """
+        import devsel, witness
+        call = devsel.on("cuda:1")(lambda: __import__("mine").is_forked)
+        plain = devsel.on("cuda:1")(lambda: "torch" in __import__("sys").modules)
+        witness.report([call(), call(), plain(), plain()])
+    """
+    assert host.python(code).value == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    "at_import",
+    ["witness.cuda()", "threading.Thread(target=threading.Event().wait, daemon=True).start()"],
+    ids=["a runtime", "a thread"],
+)
+def test_a_torch_that_starts_something_gets_cold_starts_and_one_server_at_most(host, at_import):
+    code = """
+        call = lambda card: devsel.on(card)(lambda: [is_forked(), torch and witness.cuda()])()
+        witness.report([call("1"), call("2")])
+    """
+    env = {"SMALL_TORCH_AT_IMPORT": f"{at_import}; open('imports', 'a').write('x')"}
+    result = run(host, code, env=env)
+    assert (result.value, result.stderr) == ([[False, [CUDA[1]]], [False, [CUDA[2]]]], "")
+    assert len((host.folder / "imports").read_text()) == 4  # The caller, a server and two workers.
+
+
+def test_a_torch_that_does_not_load_gives_its_own_error(host):
+    code = "import devsel\ndef work():\n import torch\ndevsel.on('1')(work)()"
+    result = host.python(code, env={"SMALL_TORCH_AT_IMPORT": "1 / 0"}, status=1)
+    assert result.stderr.endswith("ZeroDivisionError: division by zero\n")
+
+
+def test_the_server_holds_no_card_and_no_claim(host):
+    job = start(
+        host,
+        """
+        devsel.use("cuda:2,free")
+        server = warm(lambda: witness.seen() and os.getppid(), "cuda:1,free")
+        devsel.use("cpu")
+        witness.report([server]), input()
+    """,
+    )
+    (server,) = next_value(job)
+    eventually(lambda: is_free(host, "free,count=8"))
+    assert (is_alive(server), nvidia_files(server)) == (True, [])
+
+
+def test_an_orphan_of_a_forked_worker_keeps_the_card(host):
+    code = """
+        leave_one = lambda: os.fork() or os.closerange(0, 999) or time.sleep(600)
+        witness.report([warm(leave_one, "1,free")])
+    """
+    (orphan,) = run(host, code).value
+    assert not is_free(host, "1,free")
+    os.kill(orphan, signal.SIGKILL)
+    eventually(lambda: is_free(host, "1,free"))
+
+
+def test_a_call_outlasts_its_server_and_the_next_gets_a_new_one(host):
+    result = run(
+        host,
+        """
+        def kill_the_server():
+            os.kill(server := os.getppid(), 9)
+            while os.getppid() == server:
+                time.sleep(0.01)
+            return server
+        witness.report([warm(kill_the_server), warm(os.getppid)])
+    """,
+    )
+    assert (len(set(result.value)), result.stderr) == (2, "")
+
+
+def test_a_server_outlasts_the_thread_that_started_it_and_serves_no_forked_child(host):
+    result = run(
+        host,
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(4) as threads:
+            servers = set(threads.map(warm, [os.getppid] * 8))
+        if not os.fork():
+            witness.report([warm(os.getppid) in servers]), os._exit(0)
+        os.wait()
+        witness.report([{warm(os.getppid)} == servers])
+    """,
+    )
+    assert result.values == [[False], [True]]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_the_worker_and_the_server_end_with_the_caller(host, number):
+    job = start(
+        host,
+        """
+        warm(lambda: [witness.report([os.getpid(), os.getppid()]), sum(range(10**12))], "1,free")
+    """,
+    )
+    pids = next_value(job)
+    (os.killpg if number == signal.SIGINT else os.kill)(job.pid, number)
+    assert job.wait() == -number
+    eventually(lambda: not any(map(is_alive, pids)))
+    eventually(lambda: is_free(host, "1,free"))
+
+
+def test_ctrl_c_while_the_server_imports_ends_the_call_quietly(host):
+    host.env["SMALL_TORCH_AT_IMPORT"] = "witness.report([]); __import__('time').sleep(600)"
+    code = "import devsel\ndef work():\n import torch\ndevsel.on('1,free')(work)()"
+    next_value(job := host.start(sys.executable, host.script(code)))
+    children = psutil.Process(job.pid).children()
+    os.killpg(job.pid, signal.SIGINT)
+    assert (job.communicate()[1].count("Traceback"), job.returncode) == (1, -signal.SIGINT)
+    eventually(lambda: not any(is_alive(child.pid) for child in children))
+
+
+@pytest.mark.frameworks
+def test_real_torch_shares_no_random_state_and_heeds_its_variables(on):
+    supplies.require_module("torch")
+    code = """
+        import os, random, sys, devsel, witness
+
+        @devsel.on("cpu")
+        def draw():
+            import numpy.random, torch
+            loader = torch.utils.data.DataLoader(range(4), batch_size=4, num_workers=1)
+            assert next(iter(loader)).sum() + (torch.ones(99, 99) @ torch.ones(99)).sum() == 9807
+            draws = random.random(), numpy.random.rand(), torch.rand(1).item()
+            return *draws, os.getppid() != caller, torch.get_num_threads()
+
+        caller, os.environ["OMP_NUM_THREADS"] = os.getpid(), "2"
+        answers = [draw(), draw()]
+        os.environ["OMP_NUM_THREADS"] = "1"
+        witness.report([*zip(*answers, draw())])
+    """
+    result = on("none").python(code, env={"PYTHONWARNINGS": "error::DeprecationWarning"})
+    *draws, forked, threads = result.value
+    assert ([len(set(each)) for each in draws], forked) == ([3] * 3, [True] * 3)
+    assert (threads, result.stderr) == ([min(2, len(os.sched_getaffinity(0)))] * 2 + [1], "")
+
+
+@pytest.mark.cuda_torch
+def test_a_real_cuda_torch_is_on_each_calls_card_and_under_its_cap(on):
+    code = """
+        import os, torch, devsel, witness
+
+        def work():
+            try:
+                torch.empty(8 << 30, dtype=torch.uint8, device="cuda")
+                fits = True
+            except torch.OutOfMemoryError:
+                fits = False
+            return os.getppid() != caller, str(torch.cuda.get_device_properties(0).uuid)[:8], fits
+
+        caller, _ = os.getpid(), torch.cuda.init()
+        witness.report([devsel.on(each)(work)() for each in ("1,reserve=6G", "2", "1,reserve=12G")])
+    """
+    result = on("nvidia-mixed").python(code, env={"LD_PRELOAD": supplies.nvidia() / "cudart.so"})
+    assert result.value == [[True, CUDA[1], False], [True, CUDA[2], True], [True, CUDA[1], True]]
