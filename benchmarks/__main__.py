@@ -8,6 +8,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
+import calls
 import keeping
 import packing
 import placement
@@ -27,6 +28,7 @@ PARTS = {
     "reservations": packing.stress,
     "holders": packing.holders,
     "pool": workload.pool,
+    "calls": calls.costs,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import devsel
 
-selection = devsel.use()
+selection = devsel.choose()
 dist.init_process_group("gloo")
 lines = [None] * dist.get_world_size()
 dist.all_gather_object(lines, f"{selection.device.pci} as {selection.torch_name}")

@@ -2,22 +2,26 @@
 
     a made-up machine  run the block there. A `console` block must print what it shows.
     file=NAME          save the block under that name, for the other blocks of its page.
-    tutorial           run it in one shell, together with the others of the tutorial.
+    session            run it in one shell, together with the others of its page.
     elsewhere          nothing here. The test of its subject runs it, or its page says none does.
 
 In the manual, app.py stands for any program.
 """
 
 import getpass
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from devsel._selector.parse import parse
 from rig import supplies
+from rig.host import BIN
 from rig.machines import CUDA, MACHINES
 from support import LOOPBACK, ROOT, eventually, torchrun
 
@@ -41,7 +45,7 @@ def blocks():
                     page, language, word, code, id=f"{page.name}:{line}", marks=marks
                 )
             else:
-                is_known = word in ("elsewhere", "tutorial") or word.startswith("file=")
+                is_known = word in ("elsewhere", "session") or word.startswith("file=")
                 assert is_known or language in ("text", "toml")
 
 
@@ -82,11 +86,16 @@ def test_each_block_of_the_manual_runs_as_shown(on, page, language, machine, cod
             assert comparable(printed, host) == comparable(shown, host)
 
 
-def test_the_tutorial_runs_as_shown_from_start_to_end(on):
+@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md"])
+def test_a_session_runs_as_shown_with_no_gpu_and_no_compiler(on, name):
     supplies.require_host_pids()
-    host, page = on("nvidia-two"), ROOT / "docs/tutorial.md"
+    host, page = on("none"), ROOT / name
     save_files(host, page)
-    shell = host.start("bash", stdin=subprocess.PIPE, stderr=subprocess.STDOUT)
+    (programs := host.folder / "programs").mkdir()
+    for program in ("bash", "seq", "sleep", "wc", "xargs"):
+        (programs / program).symlink_to(shutil.which(program))
+    env = {"PATH": f"{BIN}:{programs}", "PYTHONPATH": None, "TMPDIR": host.folder}
+    shell = host.start("bash", env=env, stdin=subprocess.PIPE, stderr=subprocess.STDOUT)
 
     def type_in(command, line_count):
         """A job in the background may print after the prompt has come back."""
@@ -98,34 +107,36 @@ def test_the_tutorial_runs_as_shown_from_start_to_end(on):
             lines += [] if "Terminated" in line else [line]
         return "".join(line for line in lines if line != "PROMPT\n")
 
-    session = "".join(code for _, _, word, code in fences(page) if word == "tutorial")
+    def has_as_many_jobs_as(table):
+        jobs = json.loads(type_in("devsel queue --json", 1))
+        counts = [str(len(jobs[key])) for key in ("holders", "waiters")]
+        return counts == re.findall(r"ing: (\d+) job", table)
+
+    session = "".join(code for _, _, word, code in fences(page) if word == "session")
     for command, shown in exchanges(session):
         if command == "devsel queue":  # A reader types more slowly than a job joins the queue.
-            eventually(lambda: host.devsel("queue", "--json").json["waiters"])
+            eventually(partial(has_as_many_jobs_as, shown))
         printed = type_in(command, shown.count("\n"))
         assert comparable(printed, host) == comparable(shown, host)
-    assert len(set((host.folder / "jobs.log").read_text().splitlines())) == 2
+    if "jobs.log" in session:
+        assert len(set((host.folder / "jobs.log").read_text().splitlines())) == 2
 
 
-def test_the_tutorials_practice_machine_has_two_cards(on):
-    blocks = (code for *_, code in fences(ROOT / "docs/tutorial.md"))
-    (line,) = (code for code in blocks if "-m rig" in code)
-    shell = on("none").run("sh", "-c", line, cwd=ROOT, input="devsel each gpu -- echo | sort")
-    assert shell.stdout.split() == ["[cuda:0]", "[cuda:1]"]
-
-
-def test_the_practice_shell_keeps_its_python_and_outlives_a_ctrl_c(on):
+@pytest.mark.parametrize(
+    ("words", "entry"), [(["rig", "nvidia-two"], "1"), (["devsel.testing", "cuda=2"], "9001")]
+)
+def test_a_made_up_shell_keeps_its_python_and_outlives_a_ctrl_c(on, words, entry):
     host = on("none")
     host.script("PATH=/nowhere", ".bashrc")
     near, far = os.openpty()
-    command = "setsid", "--ctty", sys.executable, "-m", "rig", "nvidia-two"
+    command = "setsid", "--ctty", sys.executable, "-m", *words
     streams = {"stdin": far, "stdout": subprocess.PIPE, "stderr": far, "start_new_session": False}
     shell = host.start(*command, env={"HOME": host.folder, "PYTHONPATH": ROOT / "tests"}, **streams)
     os.write(near, b"python -uc 'import time; print(1); time.sleep(600)'\n")
     assert shell.stdout.readline() == "1\n"
     os.write(near, b"\x03")
     os.write(near, b"devsel run gpu:1 -- printenv CUDA_VISIBLE_DEVICES; exit\n")
-    assert shell.stdout.read().split() == ["1"]
+    assert shell.stdout.read().split() == [entry]
     assert shell.wait() == 0
     os.close(near)
     os.close(far)
@@ -166,9 +177,9 @@ def test_the_readme_links_to_every_page():
 
 @pytest.mark.frameworks
 @pytest.mark.parametrize("arguments", [[], ["--device", "xpu:0|cpu"]], ids=str)
-def test_the_device_argument_example_computes_on_the_cpu(on, arguments):
+def test_the_device_argument_example_takes_the_cpu_beside_cards_that_torch_lacks(on, arguments):
     supplies.require_module("torch")
-    log = on("none").run(sys.executable, EXAMPLES / "device_argument.py", *arguments).stderr
+    log = on("amd").run(sys.executable, EXAMPLES / "device_argument.py", *arguments).stderr
     assert re.search(r"computing on cpu\n.*took .*\n.*Memory\(total=\d+, free=\d+.*\n.*Load\(", log)
 
 

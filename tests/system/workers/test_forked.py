@@ -130,15 +130,18 @@ def test_output_goes_to_the_callers_present_streams_and_the_server_keeps_none(ho
         host,
         """
         import ctypes
-        warm(lambda: print([os.getppid()]))
-        os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT), 1)
-        warm(lambda: [print("Python", end=" "), ctypes.CDLL(None).printf(b"C")])
-        print(file=sys.stderr), input()
+        def work():
+            print("Python", end=" "), ctypes.CDLL(None).printf(b"C")
+            return os.getppid()
+        for name in ("first", "second"):
+            os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), 1)
+            print(warm(work), file=sys.stderr)
+        input()
     """,
     )
-    (server,), _ = next_value(job), job.stderr.readline()
+    (server,) = {int(job.stderr.readline()) for _ in range(2)}
     assert {os.readlink(f"/proc/{server}/fd/{stream}") for stream in range(3)} == {os.devnull}
-    assert (host.folder / "log").read_text() == "Python C"
+    assert [(host.folder / name).read_text() for name in ("first", "second")] == ["Python C"] * 2
 
 
 def test_on_a_terminal_it_prints_line_by_line(host):
