@@ -7,7 +7,7 @@ from devsel._errors import NoDeviceError
 from devsel._frameworks.installed import FrameworkName, framework_named
 from devsel._os.environ import environment
 from devsel._plan.plan import Plan
-from devsel._process import in_force
+from devsel._process import blocks, in_force
 from devsel._process.claiming import Claiming
 from devsel._process.others import grant_for_others, machine_for_others, snapshot_for_looking
 from devsel._process.use import use_in_this_process
@@ -65,7 +65,9 @@ def choose(selector: object = "auto", *, framework: FrameworkName | None = None)
     with Visit():
         state, env = snapshot_for_looking()
         request = Request.to_look("auto" if selector is None else selector, Settings(env))
-        grant = acquire(request, Sight(env, state.plan_in_force(env), needed))
+        grant = acquire(
+            request, Sight(env, state.plan_in_force(env), blocks.of_this_thread(), needed)
+        )
         _report.warn(grant.warnings)
         selection = Selection(grant.plan, needed.name if needed else None, is_only_chosen=True)
         _report.log(f"{grant.selector} -> {selection!r}", is_verbose=request.settings.verbose)

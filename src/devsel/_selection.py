@@ -25,7 +25,7 @@ class _Blocks(threading.local):
     """The `with` blocks that each thread is in. Each thread has a current device of its own."""
 
     def __init__(self) -> None:
-        self.entered: list[AbstractContextManager[object]] = []
+        self.entered: list[tuple[Selection, AbstractContextManager[object]]] = []
 
 
 _blocks = _Blocks()
@@ -124,11 +124,13 @@ class Selection:
     def __enter__(self) -> "Selection":
         making_current = devices.in_jax if self._framework == "jax" else devices.in_torch
         (block := making_current(self.device, environment())).__enter__()
-        _blocks.entered.append(block)
+        _blocks.entered.append((self, block))
         return self
 
     def __exit__(self, *error: object) -> None:
-        _blocks.entered.pop().__exit__(None, None, None)
+        # A generator's block may end out of turn, or in a thread whose device it has not set.
+        if places := [n for n, (owner, _) in enumerate(_blocks.entered) if owner is self]:
+            _blocks.entered.pop(places[-1])[1].__exit__(None, None, None)
 
     def __str__(self) -> str:
         return listed(self._plan.devices)

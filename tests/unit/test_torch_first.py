@@ -6,7 +6,7 @@ from types import ModuleType
 
 import pytest
 
-from devsel._launch.torch_first import imports_torch_first, note_that_it_did
+from devsel._launch.torch_first import imports_torch_first, note
 
 
 def function(body, **members):
@@ -42,7 +42,7 @@ def module(monkeypatch):
 )
 def test_what_comes_before_its_own_import_decides(body, at_once, once_seen):
     assert imports_torch_first(partial(function(body), 1)) == at_once
-    note_that_it_did(function(body))
+    note(function(body), does=True)
     assert imports_torch_first(function(body)) == once_seen
 
 

@@ -21,6 +21,7 @@ OPTIONS = (
     "grant",
     "bind_cpus",
     "respawn",
+    "warm",
     "verbose",
     "probe_timeout",
 )
@@ -57,6 +58,7 @@ class Settings:
         self.cap: Final = _switch(*_look_up("cap", cap, env)) is not False
         self.bind_cpus: Final = bool(_switch(*_look_up("bind_cpus", bind_cpus, env)))
         self.respawn: Final = _switch(*_look_up("respawn", respawn, env))  # None: if it is safe.
+        self.warm: Final = _switch(*_look_up("warm", None, env)) is not False
         self.verbose: Final = bool(_switch(*_look_up("verbose", verbose, env)))
         probe_timeout(env)
         heeds_the_grant(env)

@@ -42,8 +42,8 @@ def ordinal(device: Device, env: Environment) -> int | None:
 
 
 def in_torch(device: Device, env: Environment) -> AbstractContextManager[object]:
-    """A block with it as torch's current device. A torch for another vendor has none to set."""
-    built_for = torch_vendor()
+    """A block with it as torch's current device. Without that backend, torch has none to set."""
+    built_for = torch_vendor() if backends_in(env) is INSTALLED else None
     is_for_another = device.backend in BUILT_IN and built_for != device.backend
     if device.backend == "cpu" or built_for is None or is_for_another:
         return nullcontext()
@@ -150,6 +150,8 @@ def _from_dpctl(value: Any, env: Environment) -> Device:
 
 def _position(device: Device, backend: Backend, env: Environment) -> int:
     visible = visible_now(backend, env)
+    if device not in visible and type(backend) is not type(backends_in(env)[device.backend]):
+        raise NoDeviceError(f"no framework can use {device}, since no installed backend has it.")
     if device not in visible:
         raise NoDeviceError(
             f"this process does not see {device} ({printable(device.name or 'unnamed')}). "

@@ -54,7 +54,6 @@ def serve_forks() -> None:
     """Its argument is the descriptor of its socket. Only a worker returns from this."""
     # Signals to the caller's group, such as Ctrl-C, are for the caller and the workers.
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    quick_exit.prepare()
     if not _import_ahead():
         os._exit(REFUSED)
     outlive_parent()  # That is only the thread which has started it.

@@ -27,7 +27,7 @@ from devsel._plan.handover import Launch
 assert sys.platform == "linux"
 
 _STREAMS = (1, 2)
-_POLL = 0.2  # seconds
+_POLL = 0.05  # seconds
 # The lines of /proc/PID/status that a child inherits.
 _INHERITED = (
     *("Umask", "Uid", "Gid", "Groups", "NSpgid", "NSsid", "SigBlk", "SigIgn"),
@@ -120,8 +120,8 @@ _servers = _Servers()
 _private: weakref.WeakSet[Any] = weakref.WeakSet()  # Others wait for these to close.
 
 
-def fork(launch: Launch, allocation: Environment) -> Forked | None:
-    """A worker that has `launch.fds` as its pipe and its tracker. None if it has to be cold."""
+def fork(launch: Launch, allocation: Environment, called_off: threading.Event) -> Forked | None:
+    """A worker that has `launch.fds` as its pipe and its tracker. None if there is to be none."""
     try:
         conditions = _conditions(launch, allocation)
     except OSError:
@@ -134,12 +134,15 @@ def fork(launch: Launch, allocation: Environment) -> Forked | None:
             with reporter, held, _servers.lock, suppress(OSError):
                 server = _servers.under(conditions, launch.cpus)
                 _ask(server, [reporter.fileno(), held.fileno()], launch)
-            if pid := _pid_from(reports, _changes(conditions.env, launch.env)):
+            if pid := _pid_from(reports, _changes(conditions.env, launch.env), called_off):
                 tags.put(pid, tags.of(os.getpid()))
                 return Forked(pid, reports, lifeline)
         except BaseException:
             lifeline.close()
             raise
+        lifeline.close()
+        if called_off.is_set():
+            break
     return None
 
 
@@ -151,10 +154,11 @@ def _ask(server: _Server, ends: list[int], launch: Launch) -> None:
         os.close(folder)
 
 
-def _pid_from(reports: Any, variables: Changes) -> int | None:
+def _pid_from(reports: Any, variables: Changes, called_off: threading.Event) -> int | None:
     with Waiting(), suppress(EOFError, OSError):
         while not reports.poll(_POLL):
-            pass
+            if called_off.is_set():
+                return None
         pid: int = reports.recv()
         reports.send(variables)
         return pid

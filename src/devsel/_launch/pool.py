@@ -21,7 +21,7 @@ from devsel._config.settings import Layer, Settings, require_positive
 from devsel._device import Device
 from devsel._errors import WorkerError
 from devsel._launch.lifetime import wait_until
-from devsel._launch.serve import run_chunk
+from devsel._launch.serve import Pickled, run_chunk
 from devsel._launch.worker import Function, Setup, Task, Worker
 from devsel._os.environ import environment
 from devsel._process import blocks
@@ -96,7 +96,7 @@ class DevicePoolExecutor(Executor):
         deadline = None if timeout is None else time.monotonic() + timeout
         rows = zip(*iterables, strict=False)
         chunks = list(iter(lambda: list(itertools.islice(rows, chunksize)), []))
-        pickled = dumps(fn)  # Only once, since a notebook's function is sent with all its code.
+        pickled = Pickled(fn)  # A notebook's function is sent with all its code.
         tasks = (Task(fn, (run_chunk, (pickled, chunk), {})) for chunk in chunks)
         futures = [self._crew.submit(task) for task in tasks]
         if progress and futures:
@@ -223,8 +223,9 @@ class _Crew:
                 self._done.set()
 
     def _perform(self, worker: Worker, future: Future[Any], call: Task) -> None:
+        first_function = call.function if self._initializer is None else self._initializer
         # It may also have died while idle, which is no fault of this task.
-        if not self._is_ready(worker, self._initializer or call.function):
+        if not self._is_ready(worker, first_function):
             return self._give_up(future)
         if not future.set_running_or_notify_cancel():
             return None
@@ -240,7 +241,7 @@ class _Crew:
         if self._aborted or self._broken:
             return False
         try:
-            if first_function:
+            if first_function is not None:
                 worker.start(first_function)
         except Exception as error:
             reason = WorkerError(f"the worker on {worker.name} cannot start: {error!r}")

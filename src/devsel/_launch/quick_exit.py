@@ -6,31 +6,42 @@ All that the worker itself has imported or registered is wound up as ever.
 import atexit
 import ctypes
 import sys
+from contextlib import suppress
 
 from devsel._os import files
 
 _libc = ctypes.CDLL(None)
-_torchs: dict[str, object] = {}
-
-
-def prepare() -> None:
-    """Call it before torch is imported, so that torch's own exit handlers come before this one."""
-    atexit.register(_leave_torch_standing)
 
 
 def arm() -> None:
     """Call it in the new worker. The C library runs exit handlers from the last to the first."""
-    _torchs.update({n: m for n, m in sys.modules.items() if n.partition(".")[0] == "torch"})
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_torchs))
+    sys.path_importer_cache["/devsel/quick exit"] = _LastStep()  # type: ignore[assignment]
     if hasattr(_libc, "on_exit"):  # Only glibc has it. It passes the exit status on.
         _libc.on_exit(_libc._exit, None)  # noqa: SLF001 (It is C's name.)
         _libc["__cxa_atexit"](_libc.fflush, None, None)
+        atexit.register(_flush_other_languages)
 
 
-def _leave_torch_standing() -> None:
-    """Python empties only the modules that it still lists."""
-    for name in _torchs:
-        sys.modules.pop(name, None)
+class _LastStep:
+    """Python drops that cache after every exit handler has run, and before it empties a module."""
+
+    def __init__(self) -> None:
+        self._torchs = {n: m for n, m in sys.modules.items() if n.partition(".")[0] == "torch"}
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._torchs))
+
+    def __del__(self) -> None:
+        if sys.is_finalizing():  # Or else the program has cleared the cache.
+            for name in self._torchs:
+                sys.modules.pop(name, None)
+
+
+def _flush_other_languages() -> None:
+    """The runtimes of C++ and Fortran would flush their streams only after that `_exit`."""
     for path in files.mapped_files():
-        if "/libgfortran" in path and (library := files.loaded_library(path)):
-            library["_gfortran_flush_i4"](None)  # It would flush its files only after that `_exit`.
+        with suppress(TypeError, AttributeError):  # It is no library, or not the one that it seems.
+            if "/libstdc++" in path:
+                library = files.loaded_library(path)
+                for stream in ("_ZSt4cout", "_ZSt4clog"):
+                    library["_ZNSo5flushEv"](library[stream])
+            elif "/libgfortran" in path:
+                files.loaded_library(path)["_gfortran_flush_i4"](None)

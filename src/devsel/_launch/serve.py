@@ -7,9 +7,10 @@ import pickle
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import connection, resource_tracker
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from cloudpickle import dumps
 
@@ -22,8 +23,26 @@ from devsel._text import flush_output
 _TRACKER = vars(resource_tracker)["_resource_tracker"]
 
 
-def run_chunk(pickled: bytes, chunk: list[tuple[Any, ...]]) -> list[Any]:
-    function = pickle.loads(pickled)
+class Reply(NamedTuple):
+    """`outcome` is a task's result, or its error if there is a `traceback`."""
+
+    outcome: Any
+    traceback: str | None = None
+    imported_torch_first: bool = False
+    failed_to_load: bool = False
+
+
+class Pickled:
+    """A value that is pickled once, however often it is sent. It arrives as the value itself."""
+
+    def __init__(self, value: object) -> None:
+        self._octets = dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._octets,)
+
+
+def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
     return [function(*row) for row in chunk]
 
 
@@ -97,12 +116,13 @@ def _disown_children() -> None:
 
 
 def _perform(message: bytes, ctrl_c: _CtrlC, observer: Observer) -> Any:
-    """The reply has any traceback, the outcome, and whether the task imported torch first."""
-    worker = os.getpid()
+    """The pickled fields of a `Reply`."""
+    worker, function = os.getpid(), None
     try:
         with ctrl_c:
             function, arguments, keywords = pickle.loads(message)
-            return dumps((None, function(*arguments, **keywords), observer.has_just_seen_it()))
+            result = function(*arguments, **keywords)
+            return dumps((result, None, observer.has_just_seen_it()))
     except BaseException as error:
         if os.getpid() != worker:  # The task has forked, and this is how its child ends.
             raise
@@ -110,11 +130,16 @@ def _perform(message: bytes, ctrl_c: _CtrlC, observer: Observer) -> Any:
         if cause := cause_of(error):
             report += f"devsel: {cause}\n"
             vars(error).setdefault("__notes__", []).append(f"devsel: {cause}")
+        facts = (
+            report,
+            observer.has_just_seen_it(),
+            function is None and isinstance(error, Exception),
+        )
         try:
-            pickle.loads(reply := dumps((report, error, observer.has_just_seen_it())))
+            pickle.loads(reply := dumps((error, *facts)))
         except Exception:
             stand_in = WorkerError(f"the task raised {error!r}, which cannot be sent back")
-            return dumps((report, stand_in, False))
+            return dumps((stand_in, *facts))
         return reply
     finally:
         flush_output()

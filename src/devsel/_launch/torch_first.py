@@ -20,10 +20,14 @@ from _devsel_hook import environ
 _WRITING = ("environ", "environb", "putenv", "unsetenv")
 _SILENT_IMPORTS = {*sys.stdlib_module_names, "devsel", "numpy"}  # These write no variable.
 
-_seen_to: set[object] = set()  # The functions that have done so in a cold process.
+_COMING_FIRST = ("isaacgym", "isaacsim", "comet_ml")  # These must be imported before torch.
+
+_lessons: dict[object, bool] = {}  # What earlier processes have shown of each function.
 
 
 def imports_torch_first(function: Callable[..., Any]) -> bool:
+    if _has_one_that_comes_first() or _lessons.get(_identity(function)) is False:
+        return False
     if "torch" in sys.modules and _comes_with_torch(function):
         return True
     if (prelude := _before_its_own_import(function)) is not None:
@@ -31,11 +35,12 @@ def imports_torch_first(function: Callable[..., Any]) -> bool:
             return False
         if not any(map(_runs_other_code, prelude)):
             return True
-    return _identity(function) in _seen_to
+    return _identity(function) in _lessons
 
 
-def note_that_it_did(function: Callable[..., Any]) -> None:
-    _seen_to.add(_identity(function))
+def note(function: Callable[..., Any], *, does: bool) -> None:
+    """Once it has failed to, that stands."""
+    _lessons[_identity(function)] = does and _lessons.get(_identity(function), True)
 
 
 class Observer:
@@ -48,7 +53,7 @@ class Observer:
     def has_just_seen_it(self) -> bool:
         has_seen_it = "torch" in sys.modules and not self._is_too_late
         self._is_too_late |= has_seen_it
-        return has_seen_it
+        return has_seen_it and not _has_one_that_comes_first()
 
     def _note_write(self, written: dict[str, str | None], who: object) -> dict[str, str | None]:
         self._is_too_late |= "torch" not in sys.modules
@@ -67,6 +72,10 @@ class _Needs(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(type(value), ModuleType) or reduced is NotImplemented:
             self.modules.update(_homes(value))
         return reduced
+
+
+def _has_one_that_comes_first() -> bool:
+    return any(name in sys.modules for name in _COMING_FIRST)
 
 
 def _comes_with_torch(function: Callable[..., Any]) -> bool:

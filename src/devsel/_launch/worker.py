@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,7 @@ from _devsel_hook.interrupts import Waiting
 from devsel._errors import WorkerError
 from devsel._launch import torch_first
 from devsel._launch.lifetime import describe_exit, wait_until
-from devsel._launch.serve import heritage, serve, shared_tracker
+from devsel._launch.serve import Reply, heritage, serve, shared_tracker
 from devsel._launch.start import Child, python_calling
 from devsel._plan.handover import Launch
 from devsel._plan.plan import Plan
@@ -67,6 +68,9 @@ class Worker:
         self.name = listed(plan.devices)
         self._launch = grant.launch(plan)
         self._allocation = grant.env
+        self._may_fork = grant.request.settings.warm
+        self._is_newly_forked = False  # Whether it is forked, and has run nothing of the user's.
+        self._is_killed = threading.Event()
         self._note_start = partial(grant.note_start, plan)
         self._setup = setup
         self._process: _Process | None = None
@@ -76,19 +80,10 @@ class Worker:
         """Start a process for that, and run the initializer in it, unless one is running."""
         if self._process is not None and self._process.poll() is None:
             return
-        self.stop()
-        self._pipe, far_end = multiprocessing.Pipe()
-        with far_end:
-            # It ends with this process, so it needs none of the claim's descriptors.
-            launch = self._launch._replace(fds=(far_end.fileno(), *shared_tracker()))
-            command = python_calling(serve.__module__, serve.__name__, *map(str, launch.fds))
-            self._process = self._forked_for(first_function, launch) or Child(command, launch)
-        self._note_start(self._process.pid)
-        with suppress(OSError):  # If it has died, the next exchange says so.
-            self._pipe.send(heritage())
+        self._replace_process(first_function)
         try:
             if self._setup:
-                self._exchange(self._setup.message, self._setup.initializer)
+                self._have_done(self._setup.message, self._setup.initializer)
         except DiedError as died:
             raise WorkerError(
                 f"the worker on {self.name} died as it started, with {died}"
@@ -100,7 +95,7 @@ class Worker:
         with Waiting():
             message = dumps(task.call)
         try:
-            return self._exchange(message, task.function)
+            return self._have_done(message, task.function)
         except DiedError as died:
             raise WorkerError(
                 f"the worker on {self.name} died during this task, with {died}.{if_it_dies}"
@@ -125,20 +120,50 @@ class Worker:
 
     def kill(self) -> None:
         """Safe from any thread."""
+        self._is_killed.set()
         if (process := self._process) is not None:
             process.kill()
 
+    def _replace_process(self, first_function: Function) -> None:
+        self.stop()
+        self._is_killed.clear()
+        self._pipe, far_end = multiprocessing.Pipe()
+        with far_end:
+            # It ends with this process, so it needs none of the claim's descriptors.
+            launch = self._launch._replace(fds=(far_end.fileno(), *shared_tracker()))
+            command = python_calling(serve.__module__, serve.__name__, *map(str, launch.fds))
+            forked = self._forked_for(first_function, launch)
+            self._process, self._is_newly_forked = forked or Child(command, launch), bool(forked)
+        self._note_start(self._process.pid)
+        with suppress(OSError):  # If it has died, the next exchange says so.
+            self._pipe.send(heritage())
+
     def _forked_for(self, function: Function, launch: Launch) -> _Process | None:
-        if sys.platform == "linux":
-            with Waiting():
-                is_worth_it = torch_first.imports_torch_first(function)
-            if is_worth_it:
-                from devsel._launch import forking
+        if sys.platform != "linux" or not self._may_fork:
+            return None
+        with Waiting():
+            if not torch_first.imports_torch_first(function):
+                return None
+        from devsel._launch import forking
 
-                return forking.fork(launch, self._allocation)
-        return None
+        return forking.fork(launch, self._allocation, self._is_killed)
 
-    def _exchange(self, message: bytes, function: Function | None) -> Any:
+    def _have_done(self, message: bytes, function: Function | None) -> Any:
+        reply = self._exchange(message)
+        if function is not None:
+            if reply.failed_to_load and self._is_newly_forked:
+                # One of its imports may have to come before torch. None of the task has run yet.
+                torch_first.note(function, does=False)
+                self._replace_process(function)
+                reply = self._exchange(message)
+            if reply.imported_torch_first:
+                torch_first.note(function, does=True)
+            self._is_newly_forked = False
+        if reply.traceback is None:
+            return reply.outcome
+        raise reply.outcome from RemoteTraceback(f"on {self.name}\n{reply.traceback}")
+
+    def _exchange(self, message: bytes) -> Reply:
         pipe, process = self._pipe, self._process
         assert process is not None
         try:
@@ -158,9 +183,4 @@ class Worker:
             self.stop()
             raise
         with Waiting():
-            remote_traceback, outcome, imported_torch_first = pickle.loads(reply)
-        if imported_torch_first and function:
-            torch_first.note_that_it_did(function)
-        if remote_traceback is None:
-            return outcome
-        raise outcome from RemoteTraceback(f"on {self.name}\n{remote_traceback}")
+            return Reply(*pickle.loads(reply))

@@ -1,7 +1,9 @@
 """The machine for `choose`: only the devices that this process sees now, and can go on to use."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
+from devsel._claims.claim import Claim
 from devsel._device import Device
 from devsel._errors import SelectorError, TooLateError
 from devsel._frameworks.installed import Framework
@@ -18,7 +20,13 @@ from devsel.backends._runtimes import visible_now
 class Sight(Machine):
     """Its allocation is what the runtimes show, whatever the variables have come to say since."""
 
-    def __init__(self, env: Environment, in_force: Plan | None, framework: Framework | None):
+    def __init__(
+        self,
+        env: Environment,
+        in_force: Plan | None,
+        enclosing: Sequence[Claim],
+        framework: Framework | None,
+    ) -> None:
         self._actual_env, self._in_force = env, in_force
         inventory, remarks = Inventory(backends_in(env), env), {}
         for name in filter(inventory.is_present, inventory.accelerators):
@@ -26,7 +34,7 @@ class Sight(Machine):
                 env = with_changes(env, _showing(visible, name, inventory))
                 has = counted(len(visible), "device")
                 remarks[name] = f"{name.upper()} has started in this process with {has}."
-        super().__init__(env, framework=framework)
+        super().__init__(env, enclosing=enclosing, framework=framework)
         self.bounds.remarks |= remarks
 
     def as_meant(self, selector: Choices) -> Choices:
@@ -44,10 +52,16 @@ class Sight(Machine):
             visible_now(self.backends[name], self._actual_env),
         )
         reasons = {d: "this process does not see it" for d in devices if d not in visible}
-        if term.from_auto and self._in_force:  # It may have left the other devices visible.
-            others = (device for device in devices if device not in self._in_force.devices)
+        if term.from_auto:
+            others = set(devices).difference(self._the_programs(visible))
             reasons = dict.fromkeys(others, "the program has selected other devices") | reasons
         return reasons | super().out_of_reach(term, name)
+
+    def _the_programs(self, visible: list[Device]) -> list[Device]:
+        """A claim leaves the other devices visible, and so may a selection."""
+        selected = [d for d in visible if not self._in_force or d in self._in_force.devices]
+        locks = [lock for claim in self.enclosing for lock in claim.locks]
+        return [d for d in selected if any(lock.covers(d) for lock in locks)] or selected
 
     def _for_this_rank(self, term: Term) -> Term:
         """Without claims, every rank would find the same device to be the best."""

@@ -51,12 +51,10 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
     for marker in item.iter_markers("devsel"):
-        _require(*marker.args, **marker.kwargs)
-
-
-def _require(selector: object = "gpu") -> None:
-    if not devices(selector):
-        pytest.skip(f"needs the devices {quoted(str(selector))}")
+        if len(marker.args) != 1 or marker.kwargs:
+            pytest.fail("the marker devsel takes one selector, such as 'cuda|rocm'.", pytrace=False)
+        if not devices(selector := marker.args[0]):
+            pytest.skip(f"needs the devices {quoted(str(selector))}")
 
 
 @pytest.fixture

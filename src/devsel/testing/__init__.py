@@ -3,6 +3,8 @@
 It is what devsel sees, in this process and its children. No framework is fooled.
 """
 
+import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,8 +58,12 @@ def machine(
 
     The machine has a lock directory of its own. The block's end undoes every selection made in it.
     """
-    with tempfile.TemporaryDirectory(prefix="devsel-", ignore_cleanup_errors=True) as folder:
+    folder, pid = tempfile.mkdtemp(prefix="devsel-"), os.getpid()
+    try:
         hardware = Hardware.make_up(folder, {"cuda": cuda, "rocm": rocm, "xpu": xpu}, memory)
         with _runtimes.left_unsettled(), selections_undone():
             commit(State(), variables_for(hardware, environment()))
             yield MadeUpMachine(hardware)
+    finally:
+        if os.getpid() == pid:  # A forked child may leave the block too.
+            shutil.rmtree(folder, ignore_errors=True)

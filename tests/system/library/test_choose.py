@@ -41,6 +41,23 @@ def test_it_stays_inside_the_programs_selection(on, how):
     assert "there is no device 2" in result.stderr
 
 
+def test_auto_keeps_to_a_claim_that_it_is_inside(on):
+    code = "with devsel.claim('cuda:2,free'): witness.report([card(), card('cuda:1')])"
+    assert ask(on("nvidia-idle"), code).value == [CUDA[2], CUDA[1]]
+
+
+def test_a_generators_block_may_end_in_another_thread(on):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        def batches():
+            with devsel.choose():
+                yield 1
+        next(rest := batches())
+        witness.report(ThreadPoolExecutor().submit(list, rest).result())
+    """
+    assert ask(on("none"), code).value == []
+
+
 def test_auto_follows_a_selection_that_hides_nothing(on):
     code = "devsel.use('cuda:3', hide=False); witness.report([card(None), card('cuda:1')])"
     assert ask(on("nvidia"), code).value == [CUDA[3], CUDA[1]]

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from hardware import CUDA_13, with_small_torch
 from jobs import is_free, keepers, queue
 from masks import CVD
 from rig.host import next_value
@@ -77,6 +78,27 @@ def test_the_end_undoes_all_and_what_was_in_force_stands(on, outer, env):
     is_selected = "DEVSEL" in env or outer != "None"
     assert (next_value(job), next_value(job)) == ({}, [CUDA[2:3] if env or is_selected else CUDA])
     assert [each["devices"] for each in queue(host)["holders"]] == [["cuda:2"]] * is_selected
+
+
+def test_a_forked_child_that_leaves_the_block_leaves_the_machine_standing(on):
+    code = """
+        with devsel.testing.machine(cuda=2):
+            os.fork() or sys.exit()
+            os.wait()
+            witness.report(str(devsel.resolve("gpu:1")))
+    """
+    assert run(on("none"), code).value == "cuda:1"
+
+
+def test_torch_is_never_handed_a_made_up_card(on):
+    code = """
+        import torch
+        with devsel.testing.machine(cuda=2), devsel.choose("gpu:1", framework="torch") as chosen:
+            witness.report([torch.cuda.current_device()])
+            chosen.to_torch()
+    """
+    result = run(with_small_torch(on("nvidia"), CUDA_13), code, status=1)
+    assert (result.value, "no framework can use cuda:1" in result.stderr) == ([0], True)
 
 
 def test_it_shows_a_framework_no_card_that_was_hidden(on):

@@ -86,6 +86,7 @@ FLAGS = {  # With the words that they take.
     "completion": "bash zsh fish powershell",
 }
 VARIABLES = "BIND_CPUS CAP CONFIG GRANT GUARD LAYER LOCK_DIR PROBE_TIMEOUT RESPAWN VERBOSE WAIT"
+VARIABLES += " WARM"
 DEVICE_KEYS = (
     "selector backend index subindex name uuid pci total_memory integrated arch avoided "
     "free_memory used_memory utilization processes claimed claimed_by reserved_memory hidden_by"

@@ -167,6 +167,56 @@ def test_a_worker_ends_as_any_python_does(host):
     assert [(host.folder / name).is_dir() for name in ("at exit", "thread")] == [True, True]
 
 
+def test_exit_handlers_of_any_age_still_have_torch(host):
+    code = """
+        def work():
+            from multiprocessing.util import Finalize
+            report = lambda: witness.report([__import__("torch").imported["pid"] == os.getppid()])
+            Finalize(None, report, exitpriority=1)
+        warm(work)
+    """
+    assert run(host, code).value == [True]
+
+
+@pytest.mark.frameworks
+def test_cpps_own_buffer_is_flushed(on):
+    supplies.require_module("torch")
+    code = """
+        import ctypes, devsel, torch
+        def work():
+            cpp = torch and ctypes.CDLL("libstdc++.so.6")
+            cpp._ZNSt8ios_base15sync_with_stdioEb(False)
+            cpp._ZNSo3putEc(cpp._ZSt4cout, ord("x"))
+        devsel.on("cpu")(work)()
+    """
+    assert on("none").python(code).stdout == "x"
+
+
+MUST_COME_FIRST = "import sys; assert 'torch' not in sys.modules"
+
+
+@pytest.mark.parametrize(
+    ("package", "call"),
+    [
+        ("early", "import train; call = devsel.on('1')(train.work)"),
+        ("early", "import train; call = lambda: next(POOL('1').map(lambda _: train.work(), [0]))"),
+        ("isaacgym", "call = LATE"),
+        (
+            "early",
+            "os.environ['DEVSEL_WARM'] = '0'; call = LATE",
+        ),
+    ],
+    ids=["on", "a pool", "imported late", "turned off"],
+)
+def test_a_package_that_must_come_before_torch_does(host, package, call):
+    host.script(MUST_COME_FIRST, f"{package}.py")
+    host.script(f"import {package}, torch\ndef work(): open('calls', 'a').write('x')", "train.py")
+    names = "POOL = devsel.DevicePoolExecutor"
+    names += "; LATE = devsel.on('1')(lambda: __import__('train').work())"
+    host.python(f"import os, devsel; {names}; {call}; call(); call()")
+    assert (host.folder / "calls").read_text() == "xx"
+
+
 def test_the_guard_holds_python_c_and_children(host):
     result = run(
         host,
@@ -325,9 +375,12 @@ def test_the_worker_and_the_server_end_with_the_caller(host, number):
     eventually(lambda: is_free(host, "1,free"))
 
 
-def test_ctrl_c_while_the_server_imports_ends_the_call_quietly(host):
+@pytest.mark.parametrize(
+    "call", ["on('1,free')(work)()", "DevicePoolExecutor('1,free').submit(work).result()"]
+)
+def test_ctrl_c_while_the_server_imports_ends_the_call_quietly(host, call):
     host.env["SMALL_TORCH_AT_IMPORT"] = "witness.report([]); __import__('time').sleep(600)"
-    code = "import devsel\ndef work():\n import torch\ndevsel.on('1,free')(work)()"
+    code = f"import devsel\ndef work():\n import torch\ndevsel.{call}"
     next_value(job := host.start(sys.executable, host.script(code)))
     children = psutil.Process(job.pid).children()
     os.killpg(job.pid, signal.SIGINT)
