@@ -115,8 +115,6 @@ def _fork_on_request(requests: socket.socket) -> _Request:
             workers[pid] = Connection(descriptors[0])
             for descriptor in descriptors[1:]:
                 os.close(descriptor)
-            with suppress(OSError):  # The caller has given up, and the worker will notice.
-                workers[pid].send(pid)
         else:
             for servers in (requests, endings, waker, *workers.values()):
                 servers.close()
@@ -136,7 +134,7 @@ def _report_endings(workers: dict[int, Any]) -> None:
         has_ended, status = os.waitpid(pid, os.WNOHANG)
         if has_ended:
             with workers.pop(pid) as reports, suppress(OSError):
-                reports.send(os.waitstatus_to_exitcode(status))
+                reports.send({"exit_code": os.waitstatus_to_exitcode(status)})
 
 
 def _become_a_worker(request: _Request) -> None:
@@ -154,6 +152,7 @@ def _become_a_worker(request: _Request) -> None:
     quick_exit.arm()
     with Connection(request.reports) as reports:
         try:
+            reports.send({"pid": os.getpid()})
             variables = reports.recv()
         except (EOFError, OSError):  # The caller has given up.
             os._exit(1)

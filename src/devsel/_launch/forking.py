@@ -46,7 +46,7 @@ class Forked:
     def poll(self) -> int | None:
         if not self._reports.closed and self._reports.poll():
             with self._reports, suppress(EOFError, OSError):
-                self.exit_code = self._reports.recv()
+                self.exit_code = self._reports.recv()["exit_code"]
         if self.exit_code is None and self._reports.closed and processes.has_ended(self.pid):
             return 1
         return self.exit_code
@@ -147,7 +147,7 @@ def fork(launch: Launch, allocation: Environment, called_off: threading.Event) -
 
 
 def _ask(server: _Server, ends: list[int], launch: Launch) -> None:
-    folder = os.open(".", os.O_PATH)
+    folder = os.open(".", os.O_RDONLY)
     try:
         server.ask([*ends, folder, *_STREAMS, *launch.fds])
     finally:
@@ -159,7 +159,7 @@ def _pid_from(reports: Any, variables: Changes, called_off: threading.Event) -> 
         while not reports.poll(_POLL):
             if called_off.is_set():
                 return None
-        pid: int = reports.recv()
+        pid: int | None = reports.recv().get("pid")  # It may have died before it could tell.
         reports.send(variables)
         return pid
     return None
