@@ -60,6 +60,21 @@ def by_on(host, selector):
     """)
 
 
+def by_a_warm_start(host, selector):
+    if not (host.folder / "torch").exists():
+        host.script("", "torch/__init__.py")
+    host.python(f"""
+        import os, devsel
+
+        @devsel.on({selector!r})
+        def call():
+            import torch, job
+            return os.getppid()
+
+        assert call() != os.getpid()
+    """)
+
+
 def by_pool(host, selector):
     host.python(f"""
         import glob, time, devsel
@@ -123,6 +138,7 @@ ENTRY_POINTS = {
     "run": EntryPoint(by_run),
     "each": EntryPoint(by_each, deals=True),
     "on": EntryPoint(by_on),
+    "warm": EntryPoint(by_a_warm_start),
     "pool": EntryPoint(by_pool, deals=True),
     "dask": EntryPoint(by_dask, deals=True, marks=(pytest.mark.frameworks,)),
     "pytest": EntryPoint(by_pytest),
