@@ -37,7 +37,7 @@ def wait_until(is_so: Callable[[], object], seconds: float = math.inf) -> None:
     deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
     while not is_so() and time.monotonic() < deadline:
         time.sleep(pause)
-        pause = min(pause * 1.2, _LONGEST_PAUSE)
+        pause = min(pause * 1.1, _LONGEST_PAUSE)
 
 
 def cannot_run(command: list[str], error: Exception) -> int:
