@@ -132,7 +132,8 @@ def test_a_made_up_shell_keeps_its_python_and_outlives_a_ctrl_c(on, words, entry
     command = "setsid", "--ctty", sys.executable, "-m", *words
     streams = {"stdin": far, "stdout": subprocess.PIPE, "stderr": far, "start_new_session": False}
     shell = host.start(*command, env={"HOME": host.folder, "PYTHONPATH": ROOT / "tests"}, **streams)
-    os.write(near, b"python -uc 'import time; print(1); time.sleep(600)'\n")
+    # Python misses a signal that comes just as a sleep begins, until that sleep ends.
+    os.write(near, b"python -uc 'import time; print(1); any(map(time.sleep, [0.1] * 6000))'\n")
     assert shell.stdout.readline() == "1\n"
     os.write(near, b"\x03")
     os.write(near, b"devsel run gpu:1 -- printenv CUDA_VISIBLE_DEVICES; exit\n")

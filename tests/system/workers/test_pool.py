@@ -236,7 +236,8 @@ def test_ctrl_c_ends_the_running_task_and_spares_the_workers(on):
         signal.signal(signal.SIGINT, lambda *_: None)
         with devsel.DevicePoolExecutor("cuda:0,1") as pool:
             before = set(pool.map(lambda _: meet(2) and os.getpid(), range(2)))
-            task = pool.submit(lambda: (witness.report("running"), time.sleep(600)))
+            naps = [0.1] * 6000  # Python misses a signal as a sleep begins.
+            task = pool.submit(lambda: (witness.report("running"), any(map(time.sleep, naps))))
             error = repr(task.exception())
             after = set(pool.map(lambda _: meet(2) and os.getpid(), range(8)))
             witness.report([error, after <= before])
