@@ -53,11 +53,8 @@ class Bounds:
     def _cut_to(
         self, granted: "Granted", visible: list[Device], name: str, inventory: Inventory
     ) -> None:
-        backend, env, machine = (
-            inventory.backends[name],
-            inventory.env,
-            inventory.without_masks(name),
-        )
+        backend, env = inventory.backends[name], inventory.env
+        machine = inventory.without_masks(name)
         cards = [device for device in machine.of(name) if device.placement.state != "nested"]
         masks = backend.masks_in(env)
         if masks and len(cards) <= granted.of_the_job:

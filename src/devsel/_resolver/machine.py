@@ -155,11 +155,9 @@ class Machine:
 
     def out_of_reach(self, term: Term, name: str) -> dict[Device, str]:
         """The backend's devices that the caller could not use, each with the reason."""
-        return (
-            self.framework.unfit(self.inventory.of(name), self.numbering_env)
-            if self.framework
-            else {}
-        )
+        if self.framework is None:
+            return {}
+        return self.framework.unfit(self.inventory.of(name), self.numbering_env)
 
     def _objection_to(self, name: str) -> str | None:
         return self.framework.objection_to(name, self.numbering_env) if self.framework else None

@@ -47,10 +47,8 @@ class Sight(Machine):
         return super().as_meant(selector).with_each_term(self._for_this_rank)
 
     def out_of_reach(self, term: Term, name: str) -> dict[Device, str]:
-        devices, visible = (
-            self.inventory.of(name),
-            visible_now(self.backends[name], self._actual_env),
-        )
+        devices = self.inventory.of(name)
+        visible = visible_now(self.backends[name], self._actual_env)
         reasons = {d: "this process does not see it" for d in devices if d not in visible}
         if term.from_auto:
             others = set(devices).difference(self._the_programs(visible))

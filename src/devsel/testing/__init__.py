@@ -34,10 +34,8 @@ class MadeUpMachine:
     def occupy(self, selector: object, memory: str) -> None:
         """Have a stranger's job hold this much of each card, such as "20G". "0" ends that job."""
         wanted = bytes_in(memory)
-        whole = variables_for(
-            self._hardware, {}
-        )  # So that no mask or selection shifts the numbers.
-        env = with_changes({}, whole)
+        # It starts from nothing, so that no mask or selection shifts the numbers.
+        env = with_changes({}, variables_for(self._hardware, {}))
         cards = find_devices(Request.to_look(selector, Settings(env)), Machine(env))
         if any(card.backend == "cpu" for card in cards):
             raise SelectorError("only a made-up card can be occupied, and not the CPU.")
