@@ -28,10 +28,9 @@ def torch_name(device: Device, env: Environment) -> str | None:
 
 def torch_name_here(device: Device, env: Environment) -> str | None:
     """The same, but it raises if this process cannot see the device."""
-    backend = backends_in(env)[device.backend]
     if device.backend == "cpu":
         return "cpu"
-    return backend.torch_names(visible_now(backend, env))[_position(device, backend, env)]
+    return _torch_name_on(device, backends_in(env)[device.backend], env)
 
 
 def ordinal(device: Device, env: Environment) -> int | None:
@@ -72,8 +71,7 @@ def _as_torch_device(device: Device, env: Environment) -> Any:
             f"this torch ({torch.__version__}) was built for {built_for}, and cannot use {device}. "
             f"Install a {device.backend} build, or select {built_for}."
         )
-    _position(device, INSTALLED[device.backend], env)  # It raises if this process cannot see it.
-    if (name := torch_name(device, env)) is None:
+    if (name := _torch_name_on(device, INSTALLED[device.backend], env)) is None:
         raise NoDeviceError(f"torch cannot use {device} here. Select an xpu device alone.")
     return torch.device(name)
 
@@ -148,7 +146,17 @@ def _from_dpctl(value: Any, env: Environment) -> Device:
     return device
 
 
+def _torch_name_on(device: Device, backend: Backend, env: Environment) -> str | None:
+    visible = _visible_with(device, backend, env)
+    return backend.torch_names(visible)[visible.index(device)]
+
+
 def _position(device: Device, backend: Backend, env: Environment) -> int:
+    return _visible_with(device, backend, env).index(device)
+
+
+def _visible_with(device: Device, backend: Backend, env: Environment) -> list[Device]:
+    """The devices that this process sees. It raises if `device` is not among them."""
     visible = visible_now(backend, env)
     if device not in visible and type(backend) is not type(backends_in(env)[device.backend]):
         raise NoDeviceError(f"no framework can use {device}, since no installed backend has it.")
@@ -157,7 +165,7 @@ def _position(device: Device, backend: Backend, env: Environment) -> int:
             f"this process does not see {device} ({printable(device.name or 'unnamed')}). "
             "Apply the selection with devsel.use(), or start a child with its environ()."
         )
-    return visible.index(device)
+    return visible
 
 
 def _import(name: str) -> Any:

@@ -77,16 +77,17 @@ def _masks_as_meant(env: Environment) -> Changes:
     changes: Changes = {}
     for name in inventory.gpu_backends():
         granted = shown(inventory.of(name))
-        if granted and not are_shown(backends_in(env), granted, env):
-            changes |= backends_in(env)[name].select(granted, env, "runtime")
+        if granted and not are_shown(inventory.backends, granted, env):
+            changes |= inventory.backends[name].select(granted, env, "runtime")
     return changes
 
 
 def _fits_the_step(plan: Plan, env: Environment, allocation: Environment) -> bool:
     """Whether Slurm has given the step the plan's devices, and their numbers still hold."""
-    is_granted = set(plan.devices) <= set(Inventory(backends_in(env), allocation).everything())
+    backends = backends_in(env)
+    is_granted = set(plan.devices) <= set(Inventory(backends, allocation).everything())
     return is_granted and are_shown(
-        backends_in(env), plan.devices, with_changes(env, plan.backend_variables)
+        backends, plan.devices, with_changes(env, plan.backend_variables)
     )
 
 
