@@ -1,47 +1,21 @@
 """Workers that are forked from a server with torch behave as cold ones do."""
 
 import os
-import signal
 import sys
 
-import psutil
 import pytest
 
 from hardware import with_small_torch
-from jobs import is_free
 from masks import CVD
 from rig import supplies
-from rig.host import next_value
 from rig.machines import CUDA, IDLE, Machine
-from support import Terminal, cards, eventually, is_alive, nvidia_files
-
-HEAD = """
-        import os, signal, subprocess, sys, time, devsel, torch, witness
-
-        def warm(function, selector="cuda:1", **options):
-            "Call it under `on`, and insist that the worker was forked."
-            def call():
-                assert torch.imported["pid"] == os.getppid(), "it ran cold"
-                return function()
-            return devsel.on(selector, **options)(call)()
-
-        def is_forked():
-            import torch
-            return torch.imported["pid"] != os.getpid()
-"""
+from support import Terminal, cards
+from warm import HEAD, run, start
 
 
 @pytest.fixture
 def host(on):
     return with_small_torch(on("nvidia-idle"))
-
-
-def run(host, code, **options):
-    return host.python(HEAD + code, **options)
-
-
-def start(host, code):
-    return host.start(sys.executable, host.script(HEAD + code), stdin=-1)
 
 
 def test_each_call_has_a_process_cards_and_modules_of_its_own(host):
@@ -192,31 +166,6 @@ def test_cpps_own_buffer_is_flushed(on):
     assert on("none").python(code).stdout == "x"
 
 
-MUST_COME_FIRST = "import sys; assert 'torch' not in sys.modules"
-
-
-@pytest.mark.parametrize(
-    ("package", "call"),
-    [
-        ("early", "import train; call = devsel.on('1')(train.work)"),
-        ("early", "import train; call = lambda: next(POOL('1').map(lambda _: train.work(), [0]))"),
-        ("isaacgym", "call = LATE"),
-        (
-            "early",
-            "os.environ['DEVSEL_WARM'] = '0'; call = LATE",
-        ),
-    ],
-    ids=["on", "a pool", "imported late", "turned off"],
-)
-def test_a_package_that_must_come_before_torch_does(host, package, call):
-    host.script(MUST_COME_FIRST, f"{package}.py")
-    host.script(f"import {package}, torch\ndef work(): open('calls', 'a').write('x')", "train.py")
-    names = "POOL = devsel.DevicePoolExecutor"
-    names += "; LATE = devsel.on('1')(lambda: __import__('train').work())"
-    host.python(f"import os, devsel; {names}; {call}; call(); call()")
-    assert (host.folder / "calls").read_text() == "xx"
-
-
 def test_the_guard_holds_python_c_and_children(host):
     result = run(
         host,
@@ -248,144 +197,6 @@ def test_each_worker_is_bound_and_torch_has_counted_those_cpus(on):
     )
     first, second, third = result.value
     assert (first[:2], second[:2], third) == ([allowed[0]] * 2, [allowed[1]] * 2, first)
-
-
-def test_a_call_that_sets_a_variable_before_it_imports_torch_stays_cold(host):
-    host.script("import os\ndef limit(n): os.environ['OMP_NUM_THREADS'] = n", "mine.py")
-    result = run(
-        host,
-        """
-        import mine
-        @devsel.on("cuda:1")
-        def threads(number):
-            mine.limit(number)
-            import torch
-            return torch.imported["threads"]
-        warm(int)
-        with devsel.DevicePoolExecutor("1", initializer=mine.limit, initargs=["4"]) as pool:
-            in_a_pool = pool.submit(lambda: torch.imported["threads"]).result()
-        witness.report([threads("1"), threads("2"), in_a_pool])
-    """,
-    )
-    assert result.value == ["1", "2", "4"]
-
-
-def test_a_function_that_was_seen_to_import_torch_is_forked_from_then_on(host):
-    host.script("import os, torch\nis_forked = torch.imported['pid'] != os.getpid()", "mine.py")
-    code = """
-        import devsel, witness
-        call = devsel.on("cuda:1")(lambda: __import__("mine").is_forked)
-        plain = devsel.on("cuda:1")(lambda: "torch" in __import__("sys").modules)
-        witness.report([call(), call(), plain(), plain()])
-    """
-    assert host.python(code).value == [False, True, False, False]
-
-
-@pytest.mark.parametrize(
-    "at_import",
-    ["witness.cuda()", "threading.Thread(target=threading.Event().wait, daemon=True).start()"],
-    ids=["a runtime", "a thread"],
-)
-def test_a_torch_that_starts_something_gets_cold_starts_and_one_server_at_most(host, at_import):
-    code = """
-        call = lambda card: devsel.on(card)(lambda: [is_forked(), torch and witness.cuda()])()
-        witness.report([call("1"), call("2")])
-    """
-    env = {"SMALL_TORCH_AT_IMPORT": f"{at_import}; open('imports', 'a').write('x')"}
-    result = run(host, code, env=env)
-    assert (result.value, result.stderr) == ([[False, [CUDA[1]]], [False, [CUDA[2]]]], "")
-    assert len((host.folder / "imports").read_text()) == 4  # The caller, a server and two workers.
-
-
-def test_a_torch_that_does_not_load_gives_its_own_error(host):
-    code = "import devsel\ndef work():\n import torch\ndevsel.on('1')(work)()"
-    result = host.python(code, env={"SMALL_TORCH_AT_IMPORT": "1 / 0"}, status=1)
-    assert result.stderr.endswith("ZeroDivisionError: division by zero\n")
-
-
-def test_the_server_holds_no_card_and_no_claim(host):
-    job = start(
-        host,
-        """
-        devsel.use("cuda:2,free")
-        server = warm(lambda: witness.seen() and os.getppid(), "cuda:1,free")
-        devsel.use("cpu")
-        witness.report([server]), input()
-    """,
-    )
-    (server,) = next_value(job)
-    eventually(lambda: is_free(host, "free,count=8"))
-    assert (is_alive(server), nvidia_files(server)) == (True, [])
-
-
-def test_an_orphan_of_a_forked_worker_keeps_the_card(host):
-    code = """
-        leave_one = lambda: os.fork() or os.closerange(0, 999) or time.sleep(600)
-        witness.report([warm(leave_one, "1,free")])
-    """
-    (orphan,) = run(host, code).value
-    assert not is_free(host, "1,free")
-    os.kill(orphan, signal.SIGKILL)
-    eventually(lambda: is_free(host, "1,free"))
-
-
-def test_a_call_outlasts_its_server_and_the_next_gets_a_new_one(host):
-    result = run(
-        host,
-        """
-        def kill_the_server():
-            os.kill(server := os.getppid(), 9)
-            while os.getppid() == server:
-                time.sleep(0.01)
-            return server
-        witness.report([warm(kill_the_server), warm(os.getppid)])
-    """,
-    )
-    assert (len(set(result.value)), result.stderr) == (2, "")
-
-
-def test_a_server_outlasts_the_thread_that_started_it_and_serves_no_forked_child(host):
-    result = run(
-        host,
-        """
-        from concurrent.futures import ThreadPoolExecutor
-        with ThreadPoolExecutor(4) as threads:
-            servers = set(threads.map(warm, [os.getppid] * 8))
-        if not os.fork():
-            witness.report([warm(os.getppid) in servers]), os._exit(0)
-        os.wait()
-        witness.report([{warm(os.getppid)} == servers])
-    """,
-    )
-    assert result.values == [[False], [True]]
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
-def test_the_worker_and_the_server_end_with_the_caller(host, number):
-    job = start(
-        host,
-        """
-        warm(lambda: [witness.report([os.getpid(), os.getppid()]), sum(range(10**12))], "1,free")
-    """,
-    )
-    pids = next_value(job)
-    (os.killpg if number == signal.SIGINT else os.kill)(job.pid, number)
-    assert job.wait() == -number
-    eventually(lambda: not any(map(is_alive, pids)))
-    eventually(lambda: is_free(host, "1,free"))
-
-
-@pytest.mark.parametrize(
-    "call", ["on('1,free')(work)()", "DevicePoolExecutor('1,free').submit(work).result()"]
-)
-def test_ctrl_c_while_the_server_imports_ends_the_call_quietly(host, call):
-    host.env["SMALL_TORCH_AT_IMPORT"] = "witness.report([]); __import__('time').sleep(600)"
-    code = f"import devsel\ndef work():\n import torch\ndevsel.{call}"
-    next_value(job := host.start(sys.executable, host.script(code)))
-    children = psutil.Process(job.pid).children()
-    os.killpg(job.pid, signal.SIGINT)
-    assert (job.communicate()[1].count("Traceback"), job.returncode) == (1, -signal.SIGINT)
-    eventually(lambda: not any(is_alive(child.pid) for child in children))
 
 
 @pytest.mark.frameworks
