@@ -14,6 +14,7 @@ from devsel._os.environ import environment
 from devsel._plan.handover import Launch
 from devsel._text import is_number, quoted
 from devsel.testing import machine
+from devsel.testing._surroundings import masks_over_real_cards
 
 _SETTINGS = ("cuda", "rocm", "xpu", "memory")
 
@@ -42,6 +43,7 @@ def main(words: list[str]) -> int:
         except DevselError as error:
             parser.error(str(error))
         env = environment() | ({} if command else {"PS1": "(made-up) $ "})
+        env |= masks_over_real_cards(env)
         try:
             child = Foreground(command or _shell(), Launch(env, {}, (), None, None))
         except (OSError, ValueError) as error:

@@ -112,6 +112,18 @@ def test_a_made_up_selection_reaches_no_real_card(on, machine):
     assert on(machine).run(*COMMAND, f"{vendor}=2", "--", *job).value == {}
 
 
+@pytest.mark.parametrize("machine", ["nvidia", "amd", "intel", "all-vendors"])
+@pytest.mark.parametrize("settings", [["cuda=2", "rocm=2", "xpu=2"], []], ids=["cards", "none"])
+def test_a_command_that_selects_nothing_reaches_no_real_card(on, machine, settings):
+    assert on(machine).run(*COMMAND, *settings, "--", *REAL_CARDS).value == {}
+
+
+def test_the_commands_cards_can_be_chosen_beside_real_ones(on):
+    code = "import devsel; print(*devsel.devices('gpu'), devsel.choose('gpu:1').torch_name)"
+    result = on("nvidia").run(*COMMAND, "cuda=2", "--", sys.executable, "-c", code)
+    assert (result.stdout, result.stderr) == ("cuda:0 cuda:1 cuda:1\n", "")
+
+
 def test_the_command_packs_a_sweep_and_leaves_nothing_behind(on):
     host = on("none")
     (temporary := host.folder / "tmp").mkdir()
