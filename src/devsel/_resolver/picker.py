@@ -225,12 +225,18 @@ class Picker:
         return picked
 
     def _is_final(self, result: Met | Busy) -> bool:
-        """A request looks once more before it fails, takes its next choice or shares a device."""
+        """A request looks once more before it fails, takes its next choice or joins another job."""
+        is_queued = bool(self.ledger and self.ledger.queue.has_joined)
         if isinstance(result, Met):
-            return all(lock.lease.tenure != "share" for lock in result.claim.locks)
+            taken = (device for verdict in result.verdicts for device in verdict.taken)
+            return is_queued or not any(map(self._has_other_jobs, taken))
         has_no_other_way = self._request.patience and len(self._selector.choices) == 1
-        will_wait = has_no_other_way or (self.ledger and self.ledger.queue.has_joined)
-        return bool(will_wait) and not self._facts.unmeasured
+        return bool(has_no_other_way or is_queued) and not self._facts.unmeasured
+
+    def _has_other_jobs(self, device: Device) -> bool:
+        room = self._facts.rooms.get(device)
+        is_reserved = bool(room and room.reservations)
+        return is_reserved or device in self._facts.shared or self._is_shared(device)
 
     def _look(self, lockable: list[Match]) -> None:
         """Note what other jobs hold, or wait for, on the candidates."""

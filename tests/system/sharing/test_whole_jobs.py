@@ -170,6 +170,36 @@ def test_a_slow_keeper_makes_no_request_fail_or_share(on, outer, own, childs, se
     assert kinds in ({"claim"}, {"reservation"})
 
 
+@pytest.mark.parametrize("ask", ["use", "resolve"])
+@pytest.mark.parametrize(
+    ("living", "selector"),
+    [
+        ("cuda:0", "cuda:0,1,best"),
+        ("cuda:0", "cuda:0,1,reserve=1G"),
+        ("cuda:0,free", "cuda:0,1,best"),
+        ("cuda:0,reserve=1G", "cuda:0,1,2,reserve=1G"),  # It spares the last idle card.
+    ],
+)
+def test_a_slow_keeper_sends_no_request_to_another_jobs_card(on, living, selector, ask):
+    code = f"""
+        import psutil, threading, witness
+        from devsel import {ask}
+        witness.report([])
+        threading.Timer(0.2, psutil.Process(int(input())).resume).start()
+        witness.report(str({ask}({selector!r})))
+    """
+    host = on("practice-eight")
+    holding(host, living)
+    asker = host.start(sys.executable, host.script(code), stdin=-1)
+    next_value(asker)
+    ending = holding(host, "cuda:1,free", env={"ENDS": 1})
+    (keeper,) = eventually(lambda: [each for each in keepers(host) if "ENDS" in each.environ()])
+    keeper.suspend()
+    finish(ending)
+    print(keeper.pid, file=asker.stdin, flush=True)
+    assert next_value(asker) == "cuda:1"
+
+
 def test_a_keeper_is_no_child_and_keeps_no_reader_of_a_launcher_waiting(on):
     code = """
         import subprocess
