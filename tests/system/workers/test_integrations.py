@@ -149,12 +149,17 @@ def test_dask_holds_its_claims_and_each_adds_workers(on):
         from distributed import Client
         from devsel.integrations.dask import LocalDeviceCluster
 
+        async def has_seen_its_worker_start(dask_worker):
+            await dask_worker.process.running.wait()
+
         with LocalDeviceCluster("cuda:free") as cluster, Client(cluster) as client:
             worker = ["dask", "worker", cluster.scheduler_address, "--host", "127.0.0.1"]
             worker += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
             more = subprocess.Popen(["devsel", "each", "gpu:free,count=2", "--", *worker])
             client.wait_for_workers(3, timeout=120)
             witness.report(sorted(client.run(witness.cuda).values()))
+            # Before that, Dask's nanny would wait for ever for a worker that the signal has ended.
+            client.run(has_seen_its_worker_start, nanny=True)
             more.terminate()
             more.wait()
         witness.report(str(devsel.resolve("cuda:free")))
