@@ -158,7 +158,7 @@ def test_dask_holds_its_claims_and_each_adds_workers(on):
             more = subprocess.Popen(["devsel", "each", "gpu:free,count=2", "--", *worker])
             client.wait_for_workers(3, timeout=120)
             witness.report(sorted(client.run(witness.cuda).values()))
-            # Before that, Dask's nanny would wait for ever for a worker that the signal has ended.
+            # A nanny that is signalled before it has seen its worker start waits for that for ever.
             client.run(has_seen_its_worker_start, nanny=True)
             more.terminate()
             more.wait()
