@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import signal
@@ -6,6 +7,7 @@ import pytest
 
 from rig import supplies
 from rig.host import WINDOWS, Host
+from rig.lab import Lab
 from rig.machines import MACHINES
 
 if importlib.util.find_spec("hypothesis"):  # The suite for real GPUs does without it.
@@ -69,3 +71,12 @@ def on(tmp_path):
     yield make
     for host in hosts:
         host.close()
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """A client, and the servers a, b and c with two cards each."""
+    with contextlib.closing(Lab(tmp_path / "lab")) as made:
+        for name in "abc":
+            made.add(name, MACHINES["practice-two"])
+        yield made

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from _devsel_hook.interrupts import Deferral
+from devsel._config import release as _release
 from devsel._device import Device, Load, Placement, Process
 from devsel._errors import (
     BusyError,
@@ -19,7 +20,7 @@ from devsel._errors import (
 from devsel._process import startup
 from devsel.backends import Backend, register_backend
 
-__version__ = "0.2.0"
+__version__ = _release.VERSION
 __all__ = [
     "Backend",
     "BusyError",
@@ -49,14 +50,14 @@ __all__ = [
 if TYPE_CHECKING:
     from devsel import testing as testing
     from devsel._api import choose, claim, current, devices, loads, resolve, use
-    from devsel._launch.on import on
-    from devsel._launch.pool import DevicePoolExecutor
+    from devsel._calls.on import on
+    from devsel._calls.pool import DevicePoolExecutor
     from devsel._resolver.selector_type import Selector
     from devsel._selection import Selection
 else:
     _HOMES = {
-        "on": "_launch.on",
-        "DevicePoolExecutor": "_launch.pool",
+        "on": "_calls.on",
+        "DevicePoolExecutor": "_calls.pool",
         "Selector": "_resolver.selector_type",
     }
 

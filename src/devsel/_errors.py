@@ -48,9 +48,9 @@ class WorkerError(DevselError, RuntimeError):
 E = TypeVar("E", bound=DevselError)
 
 
-def with_fix(kind: type[E], problem: str, fix: str) -> E:
-    """An error that `devsel doctor` can show as a finding."""
-    error = kind(f"{problem}. {fix}")
+def with_fix(kind: type[E], problem: str, fix: str, *, between: str = ". ") -> E:
+    """An error whose two parts can be shown apart, as `devsel doctor` shows a finding."""
+    error = kind(f"{problem}{between}{fix}")
     vars(error)["_finding"] = problem, fix
     return error
 

@@ -191,6 +191,29 @@ def slurm():
     return Path(__file__).with_name("slurm.sh")
 
 
+@functools.cache
+def sshd():
+    """The words that start OpenSSH's server. It is only unpacked, so that no service starts."""
+    if not all(map(shutil.which, ("ssh", "ssh-keygen", "ip", "nsenter"))):
+        raise Unavailable("needs Debian's openssh-client, iproute2 and util-linux")
+    try:
+        _run("unshare", "--net", "--mount", "ip", "link", "add", "type", "veth")
+    except Unavailable:
+        raise Unavailable("needs root, to run sshd in network namespaces of its own") from None
+    if Path("/usr/sbin/sshd").exists():
+        return ("/usr/sbin/sshd",)
+
+    def unpack(folder):
+        folder.mkdir()
+        _run("apt-get", "download", "openssh-server", "libwrap0", cwd=folder)
+        for archive in folder.glob("*.deb"):
+            _run("dpkg", "-x", archive, folder)
+
+    folder = once("openssh", unpack)
+    libraries = next(folder.glob("usr/lib/*/libwrap.so.0")).parent
+    return "env", f"LD_LIBRARY_PATH={libraries}", str(folder / "usr/sbin/sshd")
+
+
 def without_network():
     """The start of a command line whose program has only loopback."""
     require_namespaces()

@@ -5,7 +5,7 @@ import os
 from itertools import pairwise
 from typing import Any
 
-import devsel
+from devsel._config.release import VERSION
 from devsel._config.settings import GUARDS, Guard, Layer, Settings
 from devsel._device import capability, shown
 from devsel._errors import DevselError
@@ -13,6 +13,7 @@ from devsel._process.others import machine_for_others
 from devsel._resolver.machine import Machine
 from devsel._selector.filters import READERS
 from devsel._selector.spelling import PICKS
+from devsel.backends._registry import INSTALLED
 
 _EXAMPLES = """\
 examples:
@@ -21,6 +22,7 @@ examples:
   devsel run gpu:free --wait -- ./job        wait for an idle card, and claim it
   devsel run gpu:reserve=6G --wait -- ./job  share a card, with 6 GiB for this job
   devsel queue                               see who holds what, and who waits
+  devsel list --hosts a,b,c                  see the devices of several servers
   devsel hold gpu:free --for 2h              keep a card, for `devsel run held`
   devsel run cuda:4-7,rank -- torchrun ...   give each rank its own card
   devsel each gpu -- dask worker ADDRESS     one copy per device
@@ -56,7 +58,14 @@ class Arguments:
     python: str | None = None
     claim = keep_going = everything = watch = as_json = verbose = False
     shell: str
+    hosts: list[str] | None = None
     command: list[str]
+    words: list[str]  # The whole line.
+
+    def servers(self) -> list[str]:
+        from devsel._config.hosts import hosts_meant
+
+        return hosts_meant(self.hosts or [], os.environ, INSTALLED.has)
 
     def settings(self) -> Settings:
         return Settings(
@@ -70,8 +79,10 @@ class Arguments:
         )
 
 
-def parse(words: list[str], command: list[str]) -> Arguments:
-    """`words` end before the `--` of `run` and `each`, after which `command` follows."""
+def parse(line: list[str]) -> Arguments:
+    words, command = line, []
+    if line[:1] in (["run"], ["each"]) and "--" in line:
+        words, command = line[: line.index("--")], line[line.index("--") + 1 :]
     parser, commands = _build()
     if "_ARGCOMPLETE" in os.environ:
         import argcomplete
@@ -92,7 +103,7 @@ def parse(words: list[str], command: list[str]) -> Arguments:
             for at, word in enumerate(words)
         ]
     arguments, unknown = parser.parse_known_args(words, Arguments())
-    name, arguments.command = arguments.name, command
+    name, arguments.command, arguments.words = arguments.name, command, line
     if name in ("run", "each") and not command:
         commands[name].error(f"put the command after --, as in: devsel {name} gpu -- python app.py")
     if name == "cancel" and bool(arguments.pids) == arguments.everything:
@@ -108,7 +119,7 @@ def _has_a_value(words: list[str], at: int) -> bool:
         return False
     rest = [*words[:at], *words[at + 2 :]]
     return any(
-        not word.startswith("-") and before not in ("--for", "--layer", "--guard")
+        not word.startswith("-") and before not in ("--for", "--layer", "--guard", "--hosts")
         for before, word in pairwise(rest)
     )
 
@@ -121,7 +132,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"devsel {devsel.__version__}")
+    parser.add_argument("--version", action="version", version=f"devsel {VERSION}")
     subparsers = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
 
     def add(name: str, summary: str, example: str) -> argparse.ArgumentParser:
@@ -139,17 +150,20 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     listing.add_argument(
         "--all", action="store_true", dest="everything", help="add what the environment hides"
     )
+    _add_hosts(listing, "show the devices of these servers")
     _add_watch_and_json(listing)
 
-    _add_launch_options(
-        add("run", "run a command on a selection", "devsel run cuda:free --wait -- ./job")
-    )
+    run = add("run", "run a command on a selection", "devsel run cuda:free --wait -- ./job")
+    _add_launch_options(run)
+    _add_hosts(run, "run on whichever of these servers first has room")
 
     each = add("each", "run one copy of a command per device", "devsel each cuda:0-3 -- ./burn-in")
     _add_launch_options(each)
     each.add_argument("--keep-going", action="store_true", help="let the rest go on if one fails")
 
-    _add_watch_and_json(add("queue", "show who holds what, and who waits", "devsel queue --watch"))
+    queue = add("queue", "show who holds what, and who waits", "devsel queue --watch")
+    _add_hosts(queue, "show the jobs of these servers")
+    _add_watch_and_json(queue)
 
     hold = add("hold", "keep devices for your later jobs", "devsel hold gpu:free --for 2h")
     _add_selector(hold)
@@ -231,6 +245,11 @@ def _add_wait(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="wait for a pick, as for 90 seconds or 30m; for ever if TIME is left out",
     )
+
+
+def _add_hosts(parser: argparse.ArgumentParser, summary: str) -> None:
+    names = "such as a,b,c or @lab"
+    parser.add_argument("--hosts", action="append", metavar="NAMES", help=f"{summary}, {names}")
 
 
 def _add_watch_and_json(parser: argparse.ArgumentParser) -> None:

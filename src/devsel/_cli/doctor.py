@@ -40,7 +40,7 @@ class Problem(TypedDict):
     fix: str
 
 
-class Report(TypedDict):
+class Examination(TypedDict):
     """What `--json` prints."""
 
     version: str
@@ -63,7 +63,7 @@ def main(arguments: Arguments) -> int:
     return 1 if report["findings"] else 0
 
 
-def _examine(given_env: dict[str, str], python: str | None) -> Report:
+def _examine(given_env: dict[str, str], python: str | None) -> Examination:
     findings = list(checks.bad_options(given_env))
     # A bad option would stop every other check, so they then run with the defaults.
     env = (
@@ -107,7 +107,7 @@ def _examine(given_env: dict[str, str], python: str | None) -> Report:
     }
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _lines(report: Examination) -> Iterator[str]:
     yield f"devsel {report['version']}, Python {report['python']}, {report['platform']}"
     yield from (f"{name}={quoted(value)}" for name, value in report["environment"].items())
     yield ""

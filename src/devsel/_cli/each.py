@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from devsel._cli.arguments import Arguments
 from devsel._cli.peaks import Peaks
 from devsel._cli.run import grant_for_command, launch_of
-from devsel._launch.lifetime import cannot_run, describe_exit, wait_until
+from devsel._launch.lifetime import cannot_run, catch, describe_exit, wait_until
 from devsel._launch.relay import Relay, say_patiently
 from devsel._launch.start import Group
 from devsel._plan.plan import Plan
@@ -115,11 +115,7 @@ class _Forwarder:
     def __init__(self, groups: list[Group]) -> None:
         self._groups = groups
         self._received: list[int] = []
-        handlers = dict.fromkeys(_FORWARDED, self._forward) | {"SIGTSTP": self._pause}
-        for name, handler in handlers.items():
-            number = getattr(signal, name, None)
-            if number and signal.getsignal(number) != signal.SIG_IGN:  # nohup's stay ignored.
-                signal.signal(number, handler)
+        catch(dict.fromkeys(_FORWARDED, self._forward) | {"SIGTSTP": self._pause})
 
     @property
     def ending(self) -> set[int]:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from devsel import _report
 from devsel._cli.arguments import Arguments
-from devsel._cli.table import console
+from devsel._cli.screen import console
 from devsel._device import Device
 from devsel._errors import DevselError
 from devsel._process.others import machine_for_others

@@ -7,6 +7,7 @@ import sys
 
 from devsel._cli.arguments import parse
 from devsel._errors import DevselError
+from devsel._hosts import SERVE
 from devsel._os.files import is_closed_pipe
 from devsel._text import say
 
@@ -38,10 +39,9 @@ def _signed(status: int) -> int:
 
 
 def _dispatch(words: list[str]) -> int:
-    command: list[str] = []
-    if words[:1] in (["run"], ["each"]) and "--" in words:
-        words, command = words[: words.index("--")], words[words.index("--") + 1 :]
-    arguments = parse(words, command)
+    if words[:1] == [SERVE]:
+        return _serve(words[1:])
+    arguments = parse(words)
     if sys.stdout is None and arguments.name != "run":
         raise DevselError("standard output is closed. Send it to /dev/null to do without.")
     if sys.platform != "win32" and arguments.name != "run":
@@ -52,6 +52,22 @@ def _dispatch(words: list[str]) -> int:
     # Each subcommand is imported by itself, so that `run` does not pay for the tables.
     module = "listing" if arguments.name == "list" else arguments.name
     return int(importlib.import_module(f"devsel._cli.{module}").main(arguments))
+
+
+def _serve(words: list[str]) -> int:
+    if sys.platform == "win32":
+        raise DevselError("a server cannot be a Windows machine.")
+    from devsel._hosts import agent
+
+    is_dask = words == ["dask"]
+    client = agent.fork_for_the_client(may_leave_processes=not is_dask)
+    if is_dask:
+        from devsel._hosts import dask_worker
+
+        return dask_worker.serve(client)
+    from devsel._cli import served
+
+    return served.main(client, parse(words))
 
 
 def _keep_stdout_for_the_answer() -> None:

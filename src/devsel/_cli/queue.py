@@ -1,40 +1,42 @@
 """`devsel queue`: who holds what, who else runs, and who waits."""
 
-import json
 import os
 import shlex
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from devsel import _report
 from devsel._claims.queue import Waiter
+from devsel._cli import reports
 from devsel._cli.arguments import Arguments
+from devsel._cli.cells import Medium
 from devsel._cli.occupants import Occupant, holders_in, others_in, why_it_waits
+from devsel._cli.reports import Contents, Report
 from devsel._cli.survey import Survey, survey
-from devsel._cli.table import console, watch
 from devsel._os import who
 from devsel._text import clock, counted, listed, printable, size
 
 _WORDS = {"claim": "claimed", "share": "selected"}
 _ABOUT = ("For", "User", "PID", "Command")
+_WITHOUT_DEVSEL = "Without devsel"
+_HEADERS = {
+    "Holding": ("Devices", "Reserved", "Used", "Util", *_ABOUT),
+    _WITHOUT_DEVSEL: ("Devices", "Used", "Util", *_ABOUT),
+    "Waiting": ("Place", "Selector", "Why", *_ABOUT),
+}
 
 
 def main(arguments: Arguments) -> int:
-    look = partial(survey, None, everything=False, for_queue=True)
-    found = look()
-    _report.warn(found.problems)
-    if arguments.as_json:
-        print(json.dumps(_as_json(found), indent=2))
-    elif arguments.watch:
-        watch(found, look, lambda each, _: _draw(each))
-    else:
-        console().print(_draw(found))
-    return 0
+    return reports.show(arguments, report, _draw)
+
+
+def report(arguments: Arguments, medium: Medium) -> Report:
+    found = survey(None, everything=False, for_queue=True)
+    content = _as_json(found) if arguments.as_json else _rows_by_title(found)
+    return {"content": content, "warnings": found.problems, "bad_configuration": None}
 
 
 def _as_json(found: Survey) -> dict[str, Any]:
@@ -68,7 +70,7 @@ def _about(pid: int | None, uid: int | None, seconds: float | None) -> dict[str,
     }
 
 
-def _draw(found: Survey) -> RenderableType:
+def _rows_by_title(found: Survey) -> dict[str, Any]:
     holding = [
         (listed(job.rows), _right(job), *_figures(job), *_cells(job)) for job in holders_in(found)
     ]
@@ -77,10 +79,18 @@ def _draw(found: Survey) -> RenderableType:
         (str(place), waiter.selector or "-", why_it_waits(waiter, found), *_waiters_cells(waiter))
         for place, waiter in enumerate(found.waiters, start=1)
     ]
-    parts = _section("Holding", ("Devices", "Reserved", "Used", "Util", *_ABOUT), holding)
-    if running:
-        parts += ["", *_section("Without devsel", ("Devices", "Used", "Util", *_ABOUT), running)]
-    return Group(*parts, "", *_section("Waiting", ("Place", "Selector", "Why", *_ABOUT), waiting))
+    return dict(zip(_HEADERS, (holding, running, waiting), strict=True))
+
+
+def _draw(contents: Contents, _: Console) -> RenderableType:
+    parts: list[RenderableType] = []
+    for title, headers in _HEADERS.items():
+        rows = [(host, *row) for host, own in contents.items() if own for row in own[title]]
+        if "" in contents:
+            rows = [row[1:] for row in rows]
+        if rows or title != _WITHOUT_DEVSEL:
+            parts += ["", *_section(title, headers if "" in contents else ("Host", *headers), rows)]
+    return Group(*parts[1:])
 
 
 def _right(job: Occupant) -> str:

@@ -46,25 +46,33 @@ _HARMLESS = ("srun", "salloc", "sbatch", "screen")
 
 
 def main(arguments: Arguments) -> int:
-    grant = grant_for_command(arguments)
+    if arguments.hosts is not None:
+        from devsel._cli import run_on_hosts
+
+        return run_on_hosts.main(arguments, request_of(arguments))
+    return start(arguments, grant_for_command(arguments))
+
+
+def start(arguments: Arguments, grant: Grant, terminal: int = 0) -> int:
+    """`terminal` is the process that sends Ctrl-C to the whole job, if no terminal does."""
     try:
         launch = launch_of(grant, grant.plan)
         if arguments.verbose:
-            return _run_and_measure(arguments.command, launch, grant)
+            return _run_and_measure(arguments.command, launch, grant, terminal)
         grant.note_start(grant.plan, os.getpid())
         return become(arguments.command, launch)
     except (OSError, ValueError) as error:
         return cannot_run(arguments.command, error)
 
 
-def _run_and_measure(command: list[str], launch: Launch, grant: Grant) -> int:
+def _run_and_measure(command: list[str], launch: Launch, grant: Grant, terminal: int) -> int:
     """The command is a child, as under `time`, so that the last line comes before the prompt."""
     from devsel._cli.peaks import Peaks
 
     child = Foreground(command, launch)
     grant.note_start(grant.plan, child.pid)
     peaks = Peaks(grant, {child.pid: grant.plan})
-    child.attend()
+    child.attend(terminal)
     grant.claim.release()  # A thread that hangs in a driver could keep this process from ending.
     with suppress(OSError):  # The command's status matters more.
         for line in peaks.lines():
@@ -74,12 +82,16 @@ def _run_and_measure(command: list[str], launch: Launch, grant: Grant) -> int:
 
 def grant_for_command(arguments: Arguments) -> Grant:
     """For `run`, and for `each`. The claim ends with this process and its commands."""
+    return grant_for_others(request_of(arguments), arguments.command)
+
+
+def request_of(arguments: Arguments) -> Request:
     _check_the_order(arguments)
     locking: Locking = "required" if arguments.claim else None
     request = Request(Wanted.read(arguments.selector), arguments.settings(), locking=locking)
     if arguments.name == "each":
         request = request._replace(beneficiary="a worker", devices_each=1)
-    return grant_for_others(request, arguments.command)
+    return request
 
 
 def launch_of(grant: Grant, plan: Plan) -> Launch:

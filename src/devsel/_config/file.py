@@ -1,11 +1,11 @@
-"""Reading a configuration file: the devices to avoid, and the named sets."""
+"""Reading a configuration file: the devices to avoid, the named sets, and groups of servers."""
 
 import io
 import os
 import re
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from devsel._errors import SelectorError
@@ -40,6 +40,11 @@ class Clause(NamedTuple):
         return f"{quoted(self.text)} in {printable(self.path)}"
 
 
+def host_names_in(texts: Iterable[str]) -> list[str]:
+    """Commas, semicolons or spaces part them, and a shell may have left quotes."""
+    return [word for text in texts for word in re.findall(r"[^\s,;'\"]+", text)]
+
+
 class File:
     """What one file says. If any of it is malformed, the error names the file and the line."""
 
@@ -54,13 +59,31 @@ class File:
         texts = self._texts("avoid", table.pop("avoid", []))
         self.avoid = [Clause(text, self._terms("avoid", text), path) for text in texts]
         self.sets = self._sets(table.pop("sets", {}))
+        self._hosts = table.pop("hosts", {})
+        if isinstance(self._hosts, dict) and "avoid" in self._hosts:
+            raise self._error("avoid is inside [hosts]. Move it above that line.", "avoid")
         self.warnings = [
             f"{self._place(key)}: the key {quoted(key)} is unknown, and is ignored. "
-            "The keys are avoid and [sets]."
+            "The keys are avoid, [sets] and [hosts]."
             for key in list(table)[:_MOST_WARNINGS]
         ]
         if (more := len(table) - _MOST_WARNINGS) > 0:
             self.warnings.append(f"{printable(path)} has {counted(more, 'more unknown key')}.")
+
+    def groups_of_hosts(self) -> dict[str, list[str]]:
+        """They are checked only now, so that a mistake in them stops no job on this machine."""
+        example = 'Under [hosts], write a line such as lab = ["a", "b"].'
+        if not isinstance(self._hosts, dict):
+            raise self._error(f"hosts must be a table. {example}", "hosts")
+        groups = {}
+        for key, value in self._hosts.items():
+            items = value if isinstance(value, list) else [value]
+            if not all(isinstance(item, str) for item in items):
+                raise self._error(f"{quoted(key)} needs names in quotes. {example}", key)
+            if (name := plain(key).removeprefix("@")) in groups:
+                raise self._error(f"the group {quoted(key)} is given twice. Keep one.", key)
+            groups[name] = host_names_in(items)
+        return groups
 
     def _read(self) -> str:
         try:

@@ -68,6 +68,12 @@ def variable_of(option: str) -> str:
     return f"DEVSEL_{option.upper()}"
 
 
+def options_in(env: Environment) -> dict[str, str]:
+    """The variables that say how a job is to run, and so go with it to a server."""
+    names = map(variable_of, ("layer", "guard", "cap", "bind_cpus", "verbose"))
+    return {name: env[name] for name in names if name in env}
+
+
 def heeds_the_grant(env: Environment) -> bool:
     """Whether what a scheduler or a container has granted bounds the allocation."""
     return _switch(*_look_up("grant", None, env)) is not False

@@ -1,4 +1,4 @@
-"""How a child process ends."""
+"""How a child process ends, and waiting for that."""
 
 import ctypes
 import math
@@ -6,8 +6,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 
+from devsel._os import processes
 from devsel._text import quoted, say
 
 _PR_SET_PDEATHSIG = 1
@@ -26,6 +28,48 @@ def die_with_parent(parent: int) -> None:
 def outlive_parent() -> None:
     """Take back `die_with_parent`."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
+
+
+def descendants(pid: int) -> set[int]:
+    """The living ones."""
+    import psutil
+
+    with suppress(psutil.Error):
+        found = psutil.Process(pid).children(recursive=True)
+        return {each.pid for each in found if not processes.has_ended(each.pid)}
+    return set()
+
+
+def send(pids: Iterable[int], name: str) -> None:
+    """Send a signal to those that still live. Windows kills them, whichever it is."""
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, getattr(signal, name, signal.SIGTERM))
+
+
+def catch(handlers: Mapping[str, Callable[[int, object], None]]) -> None:
+    """Install them, by the signals' names, where this system has those. nohup's stay ignored."""
+    for name, handler in handlers.items():
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)
+
+
+def heeds(pid: int, signals: Collection[int]) -> bool:
+    return not processes.ignored_signals(pid).issuperset(signals)
+
+
+def end_alike(code: int) -> int:
+    """A command's exit status. If it has died of a signal, this process dies of the same."""
+    if code < 0 and sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError):  # Nobody may set SIGKILL's.
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        signal.raise_signal(-code)
+    return code if code >= 0 else 128 - code
 
 
 def wait_until(is_so: Callable[[], object], seconds: float = math.inf) -> None:

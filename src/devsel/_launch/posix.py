@@ -10,13 +10,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from devsel._launch.lifetime import die_with_parent
+from devsel._launch.lifetime import die_with_parent, end_alike, heeds
 from devsel._os import processes, tags, topology
 from devsel._plan.handover import Launch
 
 assert sys.platform != "win32"
-
-import resource  # noqa: E402
 
 from devsel._claims.posix import duplicate_far_up  # noqa: E402
 
@@ -58,22 +56,15 @@ class Foreground(subprocess.Popen[bytes]):
         with topology.children_bound_to(launch.cpus):
             super().__init__(command, env=launch.env, close_fds=False, preexec_fn=prepare)
 
-    def attend(self) -> None:
-        """Pass signals on until it has ended."""
+    def attend(self, terminal: int = 0) -> None:
+        """Pass signals on until it has ended. `terminal` is a process that stands in for one."""
         threading.Thread(target=_send_to_the_main_thread, args=[self._strays], daemon=True).start()
         while self.poll() is None:
-            if (number := _next_signal()) and number != signal.SIGCHLD:
+            if (number := _next_signal(terminal)) and number != signal.SIGCHLD:
                 self.send_signal(number)
 
     def end_alike(self) -> int:
-        """Its exit status. If it has died of a signal, this process dies of the same."""
-        if self.returncode < 0:
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            with suppress(OSError):  # Nobody may set SIGKILL's.
-                signal.signal(-self.returncode, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [-self.returncode])
-            signal.raise_signal(-self.returncode)
-        return self.returncode if self.returncode >= 0 else 128 - self.returncode
+        return end_alike(self.returncode)
 
 
 class Child(subprocess.Popen[bytes]):
@@ -120,12 +111,12 @@ class Group(Child):
 
     def ask_to_end(self, number: int) -> None:
         # A program may ignore the signal from now on, so that it can save its work in peace.
-        self._listeners |= {pid for pid in self._members() if _heeds(pid, [number])}
+        self._listeners |= {pid for pid in self._members() if heeds(pid, [number])}
         self.pass_on(number)
 
     def may_answer(self, signals: Collection[int]) -> bool:
         """Whether a process is left that has heard one of `signals`, or would hear it."""
-        return any(pid in self._listeners or _heeds(pid, signals) for pid in self._members())
+        return any(pid in self._listeners or heeds(pid, signals) for pid in self._members())
 
     def pass_on(self, number: int) -> None:
         if not self._has_ended:  # After that, another process may get the group's number.
@@ -167,14 +158,10 @@ def _send_to_the_main_thread(caught: int) -> None:
             signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
-def _next_signal() -> int | None:
+def _next_signal(terminal: int) -> int | None:
     """None for one from the terminal, such as Ctrl-C, which the command has got as well."""
     keys = signal.SIGINT, signal.SIGQUIT
     if sys.platform == "linux":
         sent = signal.sigwaitinfo(_ATTENDED)
-        return None if sent.si_signo in keys and not sent.si_pid else sent.si_signo
+        return None if sent.si_signo in keys and sent.si_pid == terminal else sent.si_signo
     return None if (number := signal.sigwait(_ATTENDED)) in keys else number
-
-
-def _heeds(pid: int, signals: Collection[int]) -> bool:
-    return not processes.ignored_signals(pid).issuperset(signals)

@@ -12,9 +12,9 @@ from typing import IO
 from devsel._launch.lifetime import wait_until
 from devsel._os.files import is_closed_pipe
 
-_LAST_OUTPUT = 2  # seconds for which a copy's background process may still write
+LAST_OUTPUT = 2  # seconds for which a copy's background process may still write
 _STALLED = 5  # seconds for which a reader is waited for, once this process is told to end
-_LARGEST_PIPE = 1 << 20  # One read of this many bytes empties a pipe.
+LARGEST_PIPE = 1 << 20  # One read of this many bytes empties a pipe.
 
 
 class _Stream:
@@ -54,14 +54,14 @@ class Relay:
 
     def _pass_on_the_rest(self) -> None:
         """A background process may keep a pipe open for ever, in silence or not."""
-        self._deadline = time.monotonic() + _LAST_OUTPUT
+        self._deadline = time.monotonic() + LAST_OUTPUT
         wait_until(lambda: all(each.has_ended or self._is_silent(each) for each in self._streams))
         for stream in self._streams:
             with self._noting_failure():
                 self._pass_on(stream, b"")
 
     def _is_silent(self, stream: _Stream) -> bool:
-        return time.monotonic() > max(self._deadline, stream.reading_since + _LAST_OUTPUT)
+        return time.monotonic() > max(self._deadline, stream.reading_since + LAST_OUTPUT)
 
     def _relay(self, stream: _Stream) -> None:
         # If nobody reads the output any more, the pipe is closed, and the copy gets SIGPIPE.
@@ -70,7 +70,7 @@ class Relay:
                 is_last_read = False
                 while not is_last_read:
                     stream.reading_since = time.monotonic()
-                    chunk = os.read(stream.source.fileno(), _LARGEST_PIPE)
+                    chunk = os.read(stream.source.fileno(), LARGEST_PIPE)
                     is_last_read = not chunk or stream.reading_since > self._deadline
                     stream.reading_since = math.inf
                     self._pass_on(stream, chunk)
@@ -94,18 +94,18 @@ class Relay:
             if b"\n" in text and (other := self._with_open_bar) and other is not stream:
                 # That stream's reader may have gone, though this one's has not.
                 with self._noting_failure():
-                    _write_all(other.target, b"\n")
-            _write_all(stream.target, text)
+                    write_all(other.target, b"\n")
+            write_all(stream.target, text)
             self._with_open_bar = stream if text.endswith(b"\r") else None
 
 
 def say_patiently(message: str) -> None:
     """As `say`, for a stderr that the copies' output may have filled."""
     with suppress(OSError):
-        _write_all(2, f"devsel: {message}\n".encode())
+        write_all(2, f"devsel: {message}\n".encode())
 
 
-def _write_all(target: int, text: bytes) -> None:
+def write_all(target: int, text: bytes) -> None:
     rest = memoryview(text)
     while rest:
         try:

@@ -46,6 +46,16 @@ def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> lis
     return [function(*row) for row in chunk]
 
 
+def initialize(initializer: Callable[..., object] | None, arguments: tuple[object, ...]) -> None:
+    if initializer is not None:
+        initializer(*arguments)
+
+
+def run_in_turn(*calls: Any) -> Any:
+    """The last one's result. Each is a function, its arguments and its keywords."""
+    return [function(*args, **kwargs) for function, args, kwargs in calls][-1]
+
+
 class _CtrlC:
     """Ctrl-C ends the running task, as in the standard pool, and leaves an idle worker alone."""
 

@@ -68,7 +68,7 @@ class Foreground(Child):
             signal.signal(number, signal.SIG_IGN)
         super().__init__(command, launch, stdin=None)
 
-    def attend(self) -> None:
+    def attend(self, terminal: int = 0) -> None:
         self.wait()
 
     def end_alike(self) -> int:

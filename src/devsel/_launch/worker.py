@@ -7,16 +7,17 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 from cloudpickle import dumps
 
 from _devsel_hook.interrupts import Waiting
 from devsel._errors import WorkerError
 from devsel._launch import torch_first
-from devsel._launch.lifetime import describe_exit, wait_until
+from devsel._launch.lifetime import descendants, describe_exit, send, wait_until
 from devsel._launch.serve import Reply, heritage, serve, shared_tracker
 from devsel._launch.start import Child, python_calling
+from devsel._os import tags
 from devsel._plan.handover import Launch
 from devsel._plan.plan import Plan
 from devsel._resolver.acquire import Grant
@@ -76,7 +77,7 @@ class Worker:
         self._process: _Process | None = None
         self._pipe: Any = None
 
-    def start(self, first_function: Function) -> None:
+    def start(self, first_function: Function | None) -> None:
         """Start a process for that, and run the initializer in it, unless one is running."""
         if self._process is not None and self._process.poll() is None:
             return
@@ -101,6 +102,16 @@ class Worker:
                 f"the worker on {self.name} died during this task, with {died}.{if_it_dies}"
             ) from None
 
+    def run_for_another(self, call: bytes) -> dict[str, Any]:
+        """One call, in a process of its own. It gives the pickled "reply", or else the "ending"."""
+        try:
+            self.start(None)
+            return {"reply": self._exchange(call)}
+        except DiedError as died:
+            return {"ending": str(died)}
+        finally:
+            self.stop()
+
     def stop(self) -> None:
         """Tell the process to end, and kill it if it does not."""
         process, pipe = self._process, self._pipe
@@ -124,7 +135,14 @@ class Worker:
         if (process := self._process) is not None:
             process.kill()
 
-    def _replace_process(self, first_function: Function) -> None:
+    def kill_with_all_it_started(self) -> None:
+        """Safe from any thread."""
+        process, tag = self._process, self._launch.tag
+        started = descendants(process.pid) if process and process.poll() is None else set()
+        self.kill()
+        send(started | (tags.bearers(tag) if tag else set()), "SIGKILL")
+
+    def _replace_process(self, first_function: Function | None) -> None:
         self.stop()
         self._is_killed.clear()
         self._pipe, far_end = multiprocessing.Pipe()
@@ -138,8 +156,8 @@ class Worker:
         with suppress(OSError):  # If it has died, the next exchange says so.
             self._pipe.send(heritage())
 
-    def _forked_for(self, function: Function, launch: Launch) -> _Process | None:
-        if sys.platform != "linux" or not self._may_fork:
+    def _forked_for(self, function: Function | None, launch: Launch) -> _Process | None:
+        if sys.platform != "linux" or not self._may_fork or function is None:
             return None
         with Waiting():
             if not torch_first.imports_torch_first(function):
@@ -149,21 +167,19 @@ class Worker:
         return forking.fork(launch, self._allocation, self._is_killed)
 
     def _have_done(self, message: bytes, function: Function | None) -> Any:
-        reply = self._exchange(message)
+        reply = _reply_in(self._exchange(message))
         if function is not None:
             if reply.failed_to_load and self._is_newly_forked:
                 # One of its imports may have to come before torch. None of the task has run yet.
                 torch_first.note(function, does=False)
                 self._replace_process(function)
-                reply = self._exchange(message)
+                reply = _reply_in(self._exchange(message))
             if reply.imported_torch_first:
                 torch_first.note(function, does=True)
             self._is_newly_forked = False
-        if reply.traceback is None:
-            return reply.outcome
-        raise reply.outcome from RemoteTraceback(f"on {self.name}\n{reply.traceback}")
+        return _result_of(reply, self.name)
 
-    def _exchange(self, message: bytes) -> Reply:
+    def _exchange(self, message: bytes) -> bytes:
         pipe, process = self._pipe, self._process
         assert process is not None
         try:
@@ -173,7 +189,7 @@ class Worker:
                     # A descendant may keep the pipe open.
                     if process.poll() is not None and not pipe.poll():
                         raise EOFError
-                reply = pipe.recv_bytes()
+                return cast(bytes, pipe.recv_bytes())
         except (EOFError, OSError):
             self.stop()
             raise DiedError(describe_exit(process.exit_code)) from None
@@ -182,5 +198,19 @@ class Worker:
             self.kill()
             self.stop()
             raise
-        with Waiting():
-            return Reply(*pickle.loads(reply))
+
+
+def result_in(reply: bytes, place: str) -> Any:
+    """The result of `run_for_another`. If the call has raised, so does this."""
+    return _result_of(_reply_in(reply), place)
+
+
+def _reply_in(octets: bytes) -> Reply:
+    with Waiting():
+        return Reply(*pickle.loads(octets))
+
+
+def _result_of(reply: Reply, place: str) -> Any:
+    if reply.traceback is None:
+        return reply.outcome
+    raise reply.outcome from RemoteTraceback(f"on {place}\n{reply.traceback}")

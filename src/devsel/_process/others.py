@@ -36,6 +36,12 @@ def grant_for_workers(
     return grant_for_others(request._replace(devices_each=devices_each, jobs_per_device=per_device))
 
 
+def grant_for_a_bid(request: Request, command: Sequence[str] | None = None) -> Grant:
+    """It reports nothing, since the client may never take it."""
+    with Visit():
+        return acquire(request, machine_for_others(command))
+
+
 def machine_for_others(command: Sequence[str] | None = None) -> Machine:
     state, env = snapshot_for_looking()
     return state.machine(env, command)

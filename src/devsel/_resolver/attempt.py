@@ -22,6 +22,7 @@ class Met:
 
     reserved: the bytes that a `reserve=` term has come to, for each job on each of its devices.
     users:    the other processes that run on each device that has been measured.
+    company:  how many other jobs are on the devices.
     holds:    the leases of the user's holds that the devices lie inside.
     remarks:  lines for the user that are no warnings, and so can never become errors.
     """
@@ -36,6 +37,7 @@ class Met:
         self.warnings = list(warnings)
         self.reserved = reserved
         self.users: dict[Device, list[int]] = {}
+        self.company = 0
         self.holds: list[Lease] = []
         self.remarks: list[str] = []
         self.claim = Claim()

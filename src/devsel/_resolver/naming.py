@@ -30,6 +30,7 @@ def be_seen(met: Met, picker: Picker, request: Request, machine: Machine) -> Non
     standings = ledger.look(named)
     unheld = [device for device in named if not standings[device].is_held_now]
     with suppress(DevselError, OSError):
+        met.company += sum(standings[d].is_claimed + standings[d].shares for d in unheld)
         met.remarks += _on_others_claims([d for d in unheld if standings[d].is_claimed], ledger)
         for device in unheld:
             met.claim.locks += ledger.share(device).locks

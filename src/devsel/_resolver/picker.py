@@ -228,15 +228,16 @@ class Picker:
         """A request looks once more before it fails, takes its next choice or joins another job."""
         is_queued = bool(self.ledger and self.ledger.queue.has_joined)
         if isinstance(result, Met):
-            taken = (device for verdict in result.verdicts for device in verdict.taken)
-            return is_queued or not any(map(self._has_other_jobs, taken))
+            return is_queued or not result.company
         has_no_other_way = self._request.patience and len(self._selector.choices) == 1
         return bool(has_no_other_way or is_queued) and not self._facts.unmeasured
 
-    def _has_other_jobs(self, device: Device) -> bool:
-        room = self._facts.rooms.get(device)
-        is_reserved = bool(room and room.reservations)
-        return is_reserved or device in self._facts.shared or self._is_shared(device)
+    def _company_on(self, device: Device) -> int:
+        facts, room = self._facts, self._facts.rooms.get(device)
+        counts = [len(facts.other_pids(device)), len(room.reservations) if room else 0]
+        if device in facts.shared or self._is_shared(device):
+            counts += [1, facts.jobs.get(device, 0)]
+        return max(counts)
 
     def _look(self, lockable: list[Match]) -> None:
         """Note what other jobs hold, or wait for, on the candidates."""
@@ -262,6 +263,7 @@ class Picker:
         caveats = [caveat for verdict in verdicts for caveat in self._caveats(verdict)]
         met = Met(verdicts, self._warnings + caveats, reserved)
         met.users = {device: self._facts.other_pids(device) for device in self._facts.loads}
+        met.company = sum(self._company_on(d) for verdict in verdicts for d in verdict.taken)
         met.holds = self._holds([(verdict.match, verdict.taken) for verdict in verdicts])
         return met
 

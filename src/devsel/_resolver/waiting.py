@@ -9,7 +9,7 @@ from _devsel_hook.notes import Scope
 from devsel._claims.ledger import Ledger
 from devsel._claims.standing import Standing, obstacles_in
 from devsel._device import Device, by_backend
-from devsel._errors import BusyError, DevselError
+from devsel._errors import BusyError, DevselError, with_fix
 from devsel._resolver import blame
 from devsel._resolver.attempt import Busy
 from devsel._resolver.machine import Machine
@@ -49,8 +49,7 @@ class Wait:
         if not any(_could_still_be_met(each, each.kept_by_this_job) for each in busy):
             raise self._error(busy, ledger, self._advice_on_own_claim(busy))
         if self._seconds_left() <= 0:
-            wait = "Wait longer" if self._patience else "Wait (wait=, DEVSEL_WAIT or --wait)"
-            advice = f"{wait}, ask for less, or share a device with `best`."
+            advice = f"{how_to_wait(self._patience)}, ask for less, or share a device with `best`."
             raise self._error(busy, ledger, advice + self._remarks(busy, candidates))
         if ledger and candidates:
             self._stand_in_queue(busy, ledger)
@@ -136,12 +135,12 @@ class Wait:
         ordered = sorted(reasons, key=lambda d: (d.backend, d.index, d.subindex or 0))
         has_run_out = self._patience and self._seconds_left() <= 0
         after = f" after {self._patience:g} s" if has_run_out else ""
-        return BusyError(
+        problem = (
             f"too few devices are free for {quoted(str(self._selector))}{after}:\n"
             + "".join(f"  {device!s:{width}}  {reasons[device]}\n" for device in ordered)
             + (blame.who_is_ahead(busy, ledger) if ledger else "")
-            + advice
         )
+        return with_fix(BusyError, problem.rstrip(), advice, between="\n")
 
     def _draw(self, busy: list[Busy], ledger: Ledger | None, *, ahead: int) -> None:
         """At most once a second, since finding out who holds a claim is slow."""
@@ -208,3 +207,7 @@ class _Watch:
 def _could_still_be_met(busy: Busy, blocked: set[Device]) -> bool:
     too_small = {device for device, room in busy.rooms.items() if not room.can_ever_fit}
     return all(could_be_met(match, blocked | too_small) for match in busy.awaited)
+
+
+def how_to_wait(patience: float) -> str:
+    return "Wait longer" if patience else "Wait (wait=, DEVSEL_WAIT or --wait)"

@@ -26,7 +26,7 @@ SIGNATURES = {
     "loads": "(selector=None)",
     "resolve": "(selector, *, layer=None)",
     "claim": "(selector, *, wait=None, layer=None)",
-    "on": "(selector, *, wait=None, layer=None, bind_cpus=None)",
+    "on": "(selector, *, wait=None, layer=None, bind_cpus=None, client=None)",
     "register_backend": "(backend)",
     "Device": "(backend, index, *, subindex=None, name=None, uuid=None, pci=None, "
     "total_memory=None, integrated=None, arch=None, placement=None)",
@@ -36,7 +36,7 @@ SIGNATURES = {
     "exclusive=False, prohibited=False, caveat=None)",
     "Process": "(pid, *, memory=None)",
     "DevicePoolExecutor": "(selector, *, workers_per_device=1, devices_per_worker=1, "
-    "initializer=None, initargs=(), wait=None, layer=None, bind_cpus=None)",
+    "initializer=None, initargs=(), wait=None, layer=None, bind_cpus=None, client=None)",
     "DevicePoolExecutor.map": "(self, fn, *iterables, timeout=None, chunksize=1, progress=False)",
     "Backend.present": "(self, env)",
     "Backend.has_runtime": "(self, env)",
@@ -74,11 +74,15 @@ ERRORS = {
     "WorkerError": [devsel.DevselError, RuntimeError],
 }
 FLAGS = {  # With the words that they take.
-    "list": "--all --watch --json",
-    "run": "--wait --claim --no-cap --layer --bind-cpus --guard runtime driver keep warn off",
-    "each": "--wait --claim --no-cap --layer --bind-cpus --guard --keep-going "
+    "list": "--all --hosts --watch --json",
+    "run": "--wait --claim --no-cap --layer --bind-cpus --guard --hosts --verbose "
     "runtime driver keep warn off",
-    "queue": "--json",
+    "each": "--wait --claim --no-cap --layer --bind-cpus --guard --keep-going --verbose "
+    "runtime driver keep warn off",
+    "queue": "--hosts --watch --json",
+    "hold": "--for --wait",
+    "release": "",
+    "cancel": "--all",
     "explain": "--layer runtime driver",
     "env": "--layer --shell --json runtime driver sh bash zsh fish powershell cmd dotenv "
     "docker podman",
@@ -93,26 +97,10 @@ DEVICE_KEYS = (
 )
 
 
-def breaks(function, released):
-    """Each way in which a call written for the `released` signature could now go wrong."""
-    before = inspect.signature(eval(f"lambda {released[1:-1]}: None")).parameters
-    now = {
-        name: parameter.replace(annotation=parameter.empty)
-        for name, parameter in inspect.signature(function).parameters.items()
-    }
-    found = [f"{name} has changed" for name in before if now.get(name) != before[name]]
-    found += [
-        f"{name} is new, and is not an optional keyword"
-        for name, new in now.items()
-        if name not in before and (new.kind != new.KEYWORD_ONLY or new.default is new.empty)
-    ]
-    if positional(now) != positional(before):
-        found.append("the positional arguments have moved")
-    return found
-
-
-def positional(parameters):
-    return [name for name, each in parameters.items() if each.kind != each.KEYWORD_ONLY]
+def signature(function):
+    """As text, without its annotations."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 
 def missing(released, present):
@@ -121,23 +109,6 @@ def missing(released, present):
 
 def public(names):
     return sorted(name for name in names if not name.startswith("_"))
-
-
-@pytest.mark.parametrize(
-    ("function", "is_compatible"),
-    [
-        (lambda a, b=1, *, c=2: None, True),
-        (lambda a, b=1, *, d=None, c=2: None, True),
-        (lambda a, b=1: None, False),
-        (lambda a, b=1, *, c=3: None, False),
-        (lambda a, b=1, *, c=2, d: None, False),
-        (lambda a, *, b=1, c=2: None, False),
-        (lambda a, d=None, b=1, *, c=2: None, False),
-        (lambda renamed, b=1, *, c=2: None, False),
-    ],
-)
-def test_only_an_added_optional_keyword_counts_as_compatible(function, is_compatible):
-    assert (breaks(function, "(a, b=1, *, c=2)") == []) == is_compatible
 
 
 def test_released_names_remain():
@@ -187,33 +158,38 @@ def test_no_module_is_public_by_accident():
 
 
 def test_released_calls_of_the_made_up_machine_still_fit():
-    assert breaks(devsel.testing.machine, "(*, cuda=0, rocm=0, xpu=0, memory='24G')") == []
-    assert breaks(devsel.testing.MadeUpMachine.occupy, "(self, selector, memory)") == []
+    assert signature(devsel.testing.machine) == "(*, cuda=0, rocm=0, xpu=0, memory='24G')"
+    assert signature(devsel.testing.MadeUpMachine.occupy) == "(self, selector, memory)"
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_released_calls_still_fit(name):
     owner, _, method = name.partition(".")
     found = getattr(devsel, owner)
-    assert breaks(getattr(found, method) if method else found, SIGNATURES[name]) == []
+    assert signature(getattr(found, method) if method else found) == SIGNATURES[name]
 
 
 @pytest.mark.frameworks
 def test_released_calls_of_the_dask_cluster_still_fit():
     supplies.require_module("distributed")
-    from devsel.integrations.dask import LocalDeviceCluster
+    from devsel.integrations.dask import LocalDeviceCluster, SSHDeviceCluster
 
     released = (
         "(selector='gpu', *, threads_per_worker=1, host='127.0.0.1', scheduler_port=0, "
         "dashboard_address='127.0.0.1:0', worker_options=None, wait=None, layer=None)"
     )
-    assert breaks(LocalDeviceCluster, released) == []
+    assert signature(LocalDeviceCluster) == released
+    assert signature(SSHDeviceCluster) == "(hosts, *, scheduler_host=None, scheduler_port=0)"
 
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_released_flags_remain(on, command):
     words = re.findall(r"[\w-]+", on("none").devsel(command, "--help").stdout.split("example:")[0])
     assert missing(FLAGS[command], words) == []
+    assert {word for word in words if word.startswith("--") and word[2:]} <= {
+        "--help",
+        *FLAGS[command].split(),
+    }
 
 
 @pytest.mark.parametrize("name", VARIABLES.split())

@@ -71,7 +71,7 @@ class _Session:
     def __init__(self, env: Environment) -> None:
         self._env = env
         self._has_started = False
-        self._last: _Errand | None = None
+        self._last: _Chore | None = None
         _visit.on_leaving(self._close)
 
     def ask(self, question: Callable[[], T]) -> T:
@@ -83,34 +83,34 @@ class _Session:
             return question()
 
         with no_commits():  # NVML may call getenv, which can crash if another thread calls setenv.
-            self._last = errand = _Errand(answer, after=self._last)
+            self._last = chore = _Chore(answer, after=self._last)
             with Waiting():
-                is_in_time = errand.has_ended_within(probe_timeout(self._env))
+                is_in_time = chore.has_ended_within(probe_timeout(self._env))
         if not is_in_time:
             raise no_answer("NVIDIA's driver (NVML)", self._env)
-        if errand.error:
-            raise errand.error
-        return cast(T, errand.result)
+        if chore.error:
+            raise chore.error
+        return cast(T, chore.result)
 
     def _close(self) -> None:
         """If a question has been given up on, NVML stops whenever that ends, and nobody waits."""
         is_stuck = self._last is not None and not self._last.has_ended_within(0)
         with no_commits():
-            errand = _Errand(self._stop, after=self._last)
-            errand.has_ended_within(0 if is_stuck else probe_timeout(self._env))
+            chore = _Chore(self._stop, after=self._last)
+            chore.has_ended_within(0 if is_stuck else probe_timeout(self._env))
 
     def _stop(self) -> None:
         if self._has_started and driver_version() != _CRASHES_ON_A_SECOND_START:
             pynvml.nvmlShutdown()
 
 
-class _Errand(threading.Thread):
-    """Work that begins at once, or else when the errand that it comes `after` has ended.
+class _Chore(threading.Thread):
+    """Work that begins at once, or else when the chore that it comes `after` has ended.
 
     One lasting thread would be slower: beside it, Linux takes 10 ms to open the ledger's files.
     """
 
-    def __init__(self, work: Callable[[], object], *, after: "_Errand | None") -> None:
+    def __init__(self, work: Callable[[], object], *, after: "_Chore | None") -> None:
         super().__init__(name=DRIVER_THREAD, daemon=True)
         self.result: object = None
         self.error: BaseException | None = None

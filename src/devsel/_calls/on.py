@@ -6,8 +6,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from _devsel_hook import interrupts
 from _devsel_hook.interrupts import Deferral
+from devsel._calls.dispatcher import Dispatcher, needs_of, selector_for_servers
 from devsel._config.settings import Layer, Settings
-from devsel._errors import SelectorError
+from devsel._errors import SelectorError, WorkerError
 from devsel._launch.worker import Task, Worker
 from devsel._os.environ import environment
 from devsel._process.others import grant_for_workers
@@ -22,14 +23,19 @@ def on(
     wait: float | str | None = None,
     layer: Layer | None = None,
     bind_cpus: bool | None = None,
+    client: Any = None,
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Make each call of a function run in a fresh process, on what `selector` comes to then.
 
     The call returns the function's result or raises its exception. Either way the process has
     ended by then, so its devices and all their memory are free. The options are those of `use`.
+
+    With a Dask `client`, the call runs on whichever of the cluster's servers first has room.
     """
     if callable(selector):
         raise SelectorError("devsel.on needs a selector, as in @devsel.on('gpu:reserve=6G').")
+
+    cluster = _Unsent(client)
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
@@ -37,6 +43,11 @@ def on(
             settings = Settings(environment(), wait=wait, layer=layer, bind_cpus=bind_cpus)
             # A module knows the function under its name only with the decorator, so that is sent.
             task = Task(function, (_call_undecorated, (placed, args, kwargs), {}))
+            if cluster.has_stayed_behind:
+                raise WorkerError("only the process that has the Dask client can call with it.")
+            if cluster.client is not None:
+                needs = needs_of(selector_for_servers(selector), layer, bind_cpus)
+                return cast(T, _run_on(Dispatcher(cluster.client, needs, settings.wait), task))
             with Deferral():
                 grant = grant_for_workers(selector, settings, devices_each=None)
                 try:
@@ -48,6 +59,22 @@ def on(
         return placed
 
     return decorate
+
+
+class _Unsent:
+    """A script's function is pickled with its decorator's variables, and a client cannot be."""
+
+    def __init__(self, client: Any, has_stayed_behind: bool = False) -> None:
+        self.client, self.has_stayed_behind = client, has_stayed_behind
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Unsent, (None, self.has_stayed_behind or self.client is not None)
+
+
+def _run_on(dispatcher: Dispatcher, task: Task) -> object:
+    future = dispatcher.submit(task)
+    dispatcher.join()
+    return future.result()
 
 
 def _run_alone(task: Task, worker: Worker) -> object:

@@ -4,7 +4,12 @@ import asyncio
 import json
 import logging
 import subprocess
+from collections.abc import Callable
 from typing import Any
+
+import dask.config
+from distributed import Scheduler, SpecCluster
+from distributed.deploy.spec import ProcessInterface
 
 from devsel._config.settings import Layer, Settings, require_positive
 from devsel._errors import WorkerError
@@ -14,17 +19,6 @@ from devsel._os.environ import environment
 from devsel._plan.plan import Plan
 from devsel._process.others import grant_for_workers
 from devsel._text import listed
-
-try:
-    import dask.config
-    from distributed import Scheduler, SpecCluster
-    from distributed.deploy.spec import ProcessInterface
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"{error}. Install devsel with its extra `dask`.") from None
-
-from collections.abc import Callable
-
-__all__ = ["LocalDeviceCluster"]
 
 # A wildcard would open the cluster to the network, and make Dask look up a route to the outside.
 _LOOPBACK = "127.0.0.1"
@@ -86,7 +80,7 @@ class LocalDeviceCluster(SpecCluster):  # type: ignore[misc]
     def new_worker_spec(self) -> dict[str, Any]:
         raise WorkerError(
             "this cluster has one worker per device, and cannot grow. "
-            "On further machines run `devsel each gpu -- dask worker ADDRESS`."
+            "For several machines, use SSHDeviceCluster."
         )
 
     def _starter(self, plan: Plan) -> Callable[[list[str]], Child]:

@@ -1,0 +1,1 @@
+"""Running Python functions in other processes: `on` and the pool, here or on a Dask cluster."""
