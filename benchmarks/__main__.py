@@ -12,6 +12,7 @@ import calls
 import keeping
 import packing
 import placement
+import servers
 import speed
 import workload
 
@@ -29,6 +30,7 @@ PARTS = {
     "holders": packing.holders,
     "pool": workload.pool,
     "calls": calls.costs,
+    "servers": servers.measure,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
