@@ -21,7 +21,7 @@ def cards(env: Environment) -> list[Device]:
 
 def visible(env: Environment) -> list[Device]:
     """What HIP shows. A device's entry is its number for ROCr, a slash, and its number for HIP."""
-    lower = through_rocr(cards(env), None if WINDOWS else env.get(ROCR))
+    lower = through_rocr(cards(env), _drivers_mask(env))
     upper = through_hip(lower, env.get(HIP, env.get(ALIAS)))
     devices = []
     for index, position in enumerate(sorted(upper) if WINDOWS else upper):
@@ -33,7 +33,12 @@ def visible(env: Environment) -> list[Device]:
 
 def is_doubled(env: Environment) -> bool:
     """Whether Slurm has written one list into two variables, by which it means one allocation."""
-    return HIP not in env and ROCR in env and env[ROCR] == env.get(ALIAS)
+    return HIP not in env and ALIAS in env and env[ALIAS] == _drivers_mask(env)
+
+
+def _drivers_mask(env: Environment) -> str | None:
+    """HIP for Windows has no ROCr beneath it."""
+    return None if WINDOWS else env.get(ROCR)
 
 
 def from_hip(index: int, row: HipDevice) -> Device:
@@ -102,7 +107,7 @@ def through_hip(cards: list[Device], mask: str | None) -> list[int]:
 
 def misreadings(env: Environment) -> list[Finding]:
     machine = cards(env)
-    lower = through_rocr(machine, env.get(ROCR))
+    lower = through_rocr(machine, _drivers_mask(env))
     findings = _masks.misreading(ROCR, env, len(lower), len(machine))
     if is_doubled(env):
         return findings
