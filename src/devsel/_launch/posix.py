@@ -94,15 +94,20 @@ class Group(Child):
         """No thread may run yet, because of `preexec_fn`."""
         self._has_ended = False
         self._listeners: set[int] = set()
-        super().__init__(
-            command,
-            # Before `preexec_fn`, Python runs the handler that closes devsel's own descriptors.
-            launch._replace(fds=tuple(map(duplicate_far_up, launch.fds))),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            preexec_fn=partial(_prepare, os.getpid(), launch.tag),
-        )
+        # Before `preexec_fn`, Python runs the handler that closes devsel's own descriptors.
+        copies = tuple(map(duplicate_far_up, launch.fds))
+        try:
+            super().__init__(
+                command,
+                launch._replace(fds=copies),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+                preexec_fn=partial(_prepare, os.getpid(), launch.tag),
+            )
+        finally:
+            for number in copies:
+                os.close(number)
 
     def is_running(self) -> bool:
         if self.returncode is not None and not self._has_ended:
