@@ -75,6 +75,7 @@ class Dispatcher:
         self._unfinished: set[Future[Any]] = set()
         self._waiting: deque[_Call] = deque()
         self._running: dict[_Call, DaskBid] = {}
+        self._in_callbacks: set[int] = set()  # The threads that are ending a job.
         self._auction: Auction[DaskBid] | None = None
         self._lock = threading.RLock()
         self._is_closed = self._is_dispatching = False
@@ -100,7 +101,7 @@ class Dispatcher:
 
     def join(self) -> None:
         try:
-            wait_until(lambda: not self._unfinished)
+            wait_until(self._has_finished)
         except BaseException:
             self.abort()
             raise
@@ -109,6 +110,18 @@ class Dispatcher:
         self.close()
         for job in list(self._unfinished):
             job.cancel()
+
+    def _has_finished(self) -> bool:
+        """A callback that shuts the pool down cannot wait for itself."""
+        is_callback = threading.get_ident() in self._in_callbacks
+        return not self._unfinished and (is_callback or not self._in_callbacks)
+
+    def _end(self, job: _Call, result: object, error: BaseException | None) -> None:
+        self._in_callbacks.add(threading.get_ident())
+        try:
+            job.end(result,  error)
+        finally:
+            self._in_callbacks.remove(threading.get_ident())
 
     def _dispatch(self) -> None:
         while True:
@@ -158,7 +171,7 @@ class Dispatcher:
     def _end_without_running(self, job: _Call, error: BaseException) -> bool:
         with self._lock:
             self._waiting.remove(job)
-        in_a_thread(job.end, None, error)  # A callback may wait for other jobs.
+        in_a_thread(self._end, job, None, error)  # A callback may wait for other jobs.
         return True
 
     def _auction_on_every_server(self) -> Auction[DaskBid] | None:
@@ -192,4 +205,4 @@ class Dispatcher:
                 error = WorkerError(
                     f"this call has lost its server {_TRIES} times: {listed(job.lost_on)}."
                 )
-        job.end(result, error)
+        self._end(job, result, error)

@@ -24,15 +24,17 @@ def main(arguments: Arguments, request: Request) -> int:
     _fill_closed_streams()
     while True:
         bid, warnings = _hold_an_auction(arguments, request)
+        aftermath = "The command has not started."
         try:
             if not bid.take():
                 continue
             _report.warn(warnings)
             if request.settings.verbose:
                 say(f"running on {bid.server}")
+            aftermath = _NOT_AGAIN
             status = bid.run()
         except ServerError as error:
-            say(f"{bid.server}: {error}\n{_NOT_AGAIN}")
+            say(f"{bid.server}: {error}\n{aftermath}")
             return _LOST
         finally:
             bid.withdraw()

@@ -114,7 +114,7 @@ class _Agent:
             return
         if number in _ENDING and number in _OF_A_TERMINAL:
             self._note_listeners(processes.in_group(self._pid), number)
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, PermissionError):
             (os.killpg if number in _OF_A_TERMINAL else os.kill)(self._pid, number)
 
     def _note_listeners(self, pids: Iterable[int], number: int) -> None:

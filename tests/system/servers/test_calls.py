@@ -139,6 +139,16 @@ def test_a_pool_that_may_not_wait_waits_only_for_its_own_tasks(lab):
     assert values(start(lab, body, "a")) == ["BusyError"]
 
 
+def test_a_pool_waits_for_its_callbacks(lab):
+    body = """
+        seen = []
+        with devsel.DevicePoolExecutor("gpu:free", client=client) as pool:
+            pool.submit(where).add_done_callback(lambda f: seen.append(time.sleep(0.5) or 1))
+        witness.report(seen)
+    """
+    assert values(start(lab, body, "a")) == [[1]]
+
+
 def test_a_pool_runs_what_there_is_room_for_and_a_local_job_gets_its_turn(lab):
     fill(lab, "a")
     program = start(
