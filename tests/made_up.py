@@ -49,7 +49,7 @@ def plan(
     child_selector=None,
     leases=(),
     has_pick=False,
-    rank_tag=None,
+    rank_seat=None,
     is_private=False,
 ):
     devices = devices or [card(0), card(1)]
@@ -60,7 +60,7 @@ def plan(
         changes={"PAPER": "0,1"} | ({"DEVSEL": child_selector} if child_selector else {}),
         layer=layer,
         leases=tuple(leases),
-        owner=Owner(key, has_pick=has_pick, rank_tag=rank_tag, is_private=is_private),
+        owner=Owner(key, has_pick=has_pick, rank_seat=rank_seat, is_private=is_private),
     )
 
 

@@ -1,7 +1,7 @@
 """The `_DEVSEL_` variables: notes that a process leaves for its children, and where each holds.
 
 Releases meet, as when a `devsel run` from pipx starts a project's Python. So a note may gain a
-key, but its format and its other keys never change.
+key, but its format and its other keys never change. Only the guard's orders have changed.
 """
 
 from __future__ import annotations

@@ -6,7 +6,6 @@ PYTEST_DONT_REWRITE, since the start-up hook imports this before pytest could.
 import importlib
 from typing import TYPE_CHECKING
 
-from _devsel_hook.interrupts import Deferral
 from devsel._config import release as _release
 from devsel._device import Device, Load, Placement, Process
 from devsel._errors import (
@@ -17,6 +16,7 @@ from devsel._errors import (
     TooLateError,
     WorkerError,
 )
+from devsel._os.interrupts import Deferral
 from devsel._process import startup
 from devsel.backends import Backend, register_backend
 

@@ -6,6 +6,7 @@ Pickles name this module and these fields, so a field may be added but never ren
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal, TypeAlias, TypeVar
 
+from devsel._old_pickles import LOAD_DEFAULTS
 from devsel._old_pickles import Site as Site  # Old pickles look for it here, so keep it.
 from devsel._text import is_number
 
@@ -207,7 +208,7 @@ class Load(_Value):
         self.caveat: Final = caveat
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"caveat": None} | state)  # Older pickles may lack it.
+        vars(self).update(LOAD_DEFAULTS | state)
 
 
 def identity(device: Device) -> tuple[str, str]:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-# What a Selection of one of those releases may not say.
+# What a Load or a Selection of one of those releases may not say.
+LOAD_DEFAULTS = {"caveat": None}
 SELECTION_DEFAULTS = {
     **dict.fromkeys(("_reserved", "_cap", "_origin", "_framework")),
     "_guard": "warn",

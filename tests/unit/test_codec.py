@@ -89,7 +89,7 @@ def as_written_today(record):
 def test_the_released_record_is_read_and_written_again_whole():
     read = plan_in_scope(env_with(RELEASED))
     assert (str(read.devices[0]), read.devices[0].placement.state) == ("xpu:2.1", "nested")
-    assert (read.owner.request_key, read.owner.rank_tag) == ("xpu:2.1,free", None)
+    assert (read.owner.request_key, read.owner.rank_seat) == ("xpu:2.1,free", None)
     assert encode(read) == as_written_today(RELEASED)
 
 

@@ -58,7 +58,7 @@ TABLE = {
     "a pick for another rank, bare": (FRESH, PICKED, bare(PICKED), RANK, "keep"),
     "a pick for this rank": (
         CLAIMING,
-        plan(FREE, has_pick=True, rank_tag=RANK.tag),
+        plan(FREE, has_pick=True, rank_seat=RANK.seat),
         ask(FREE),
         RANK,
         "keep",

@@ -15,7 +15,7 @@ STEP = {"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "2(x3),4,1"}
 
 
 @pytest.mark.parametrize(
-    ("env", "tag"),
+    ("env", "seat"),
     [
         ({}, None),
         ({"LOCAL_RANK": " 1 ", "LOCAL_WORLD_SIZE": "4"}, "LOCAL_RANK=1/4"),
@@ -32,9 +32,9 @@ STEP = {"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "2(x3),4,1"}
     ],
     ids=str,
 )
-def test_the_rank_is_that_of_the_innermost_launcher_that_has_several(env, tag):
+def test_the_rank_is_that_of_the_innermost_launcher_that_has_several(env, seat):
     rank = local_rank(env)
-    assert (rank and rank.tag) == tag
+    assert (rank and rank.seat) == seat
 
 
 @given(st.integers(1, 16), st.integers(0, 40))

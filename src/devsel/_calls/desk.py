@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from _devsel_hook.interrupts import Deferral
 from devsel._config.release import VERSION
 from devsel._config.settings import Layer, Settings
 from devsel._errors import NoDeviceError
@@ -16,6 +15,7 @@ from devsel._hosts.offers import Answer, Offering, refusal_for
 from devsel._hosts.threads import in_a_thread
 from devsel._launch.worker import Worker
 from devsel._os.environ import environment
+from devsel._os.interrupts import Deferral
 from devsel._process.others import grant_for_a_bid
 from devsel._resolver.acquire import Grant
 from devsel._resolver.request import Request, Wanted

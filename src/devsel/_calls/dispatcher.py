@@ -119,7 +119,7 @@ class Dispatcher:
     def _end(self, job: _Call, result: object, error: BaseException | None) -> None:
         self._in_callbacks.add(threading.get_ident())
         try:
-            job.end(result,  error)
+            job.end(result, error)
         finally:
             self._in_callbacks.remove(threading.get_ident())
 

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
-from _devsel_hook import interrupts
-from _devsel_hook.interrupts import Deferral
 from devsel._calls.dispatcher import Dispatcher, needs_of, selector_for_servers
 from devsel._config.settings import Layer, Settings
 from devsel._errors import SelectorError, WorkerError
 from devsel._launch.worker import Task, Worker
+from devsel._os import interrupts
 from devsel._os.environ import environment
+from devsel._os.interrupts import Deferral
 from devsel._process.others import grant_for_workers
 
 P = ParamSpec("P")

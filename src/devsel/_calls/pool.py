@@ -12,7 +12,6 @@ from typing import Any, ParamSpec, TypeVar
 
 from cloudpickle import dumps
 
-from _devsel_hook.interrupts import Deferral
 from devsel._calls.crew import Crew
 from devsel._calls.dispatcher import Dispatcher, needs_of, selector_for_servers
 from devsel._config.settings import Layer, Settings, require_positive
@@ -21,6 +20,7 @@ from devsel._errors import SelectorError
 from devsel._launch.serve import Pickled, initialize, run_chunk, run_in_turn
 from devsel._launch.worker import Setup, Task
 from devsel._os.environ import environment
+from devsel._os.interrupts import Deferral
 from devsel._process import blocks
 from devsel._process.others import grant_for_workers
 from devsel._selector.terms import Choices

@@ -96,7 +96,7 @@ class Claim:
 
     def part_for(self, leases: Sequence[str], devices: Sequence[Device] | None) -> "Claim":
         """The very locks that one of its jobs has, on `devices` or else on all."""
-        locks = filter(Lock.is_held, self.locks) if devices is None else self._covering(devices)
+        locks = self._covering(devices)
         return Claim(lock for lock in locks if str(lock.lease) in leases)
 
     @property
@@ -140,7 +140,7 @@ class Claim:
 
     def copy(self, devices: Sequence[Device] | None, *, but_not: Sequence[Device]) -> "Claim":
         """A second claim on the same locks: those that cover `devices`, or else all of them."""
-        locks = filter(Lock.is_held, self.locks) if devices is None else self._covering(devices)
+        locks = self._covering(devices)
         kept = (lock for lock in locks if not any(map(lock.covers, but_not)))
         return Claim(lock.copy() for lock in kept)
 
@@ -201,5 +201,7 @@ class Claim:
             if (lease := Lease.parse(text))
         )
 
-    def _covering(self, devices: Sequence[Device]) -> list[Lock]:
+    def _covering(self, devices: Sequence[Device] | None) -> list[Lock]:
+        if devices is None:
+            return list(filter(Lock.is_held, self.locks))
         return [lock for lock in self.locks if any(map(lock.covers, devices))]

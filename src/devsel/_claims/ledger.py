@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import tee
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from _devsel_hook.interrupts import Waiting
 from devsel._claims import notices, taking
 from devsel._claims.book import Tenure
 from devsel._claims.claim import Claim
@@ -20,6 +19,7 @@ from devsel._claims.view import View
 from devsel._device import Device
 from devsel._errors import DevselError
 from devsel._os.environ import Environment
+from devsel._os.interrupts import Waiting
 
 if TYPE_CHECKING:
     from devsel._claims.room import Admission

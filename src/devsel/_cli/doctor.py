@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypedDict
 
-import devsel
 from devsel._cli import checks
 from devsel._cli.arguments import Arguments
 from devsel._cli.guard_check import GuardCheck
+from devsel._config.release import VERSION
 from devsel._config.settings import OPTIONS, variable_of
 from devsel._device import Device, shown
 from devsel._errors import DevselError, Finding, finding_in
@@ -97,7 +97,7 @@ def _examine(given_env: dict[str, str], python: str | None) -> Examination:
     if startup.selector_set_aside is not None:
         environment["DEVSEL"] = startup.selector_set_aside
     return {
-        "version": devsel.__version__,
+        "version": VERSION,
         "python": f"{platform.python_version()} ({sys.executable})",
         "platform": platform.platform(),
         "environment": environment,

@@ -39,7 +39,7 @@ class Rank(NamedTuple):
         return f"local rank {self.number}{among} ({self.variable})"
 
     @property
-    def tag(self) -> str:
+    def seat(self) -> str:
         """Tells this rank from all others, a nested launcher's too. Records store this text."""
         return f"{self.variable}={self.number}/{self.size}"
 

@@ -4,9 +4,9 @@ import re
 from subprocess import DEVNULL, PIPE, SubprocessError, run
 from typing import Literal, TypeAlias
 
-from _devsel_hook.interrupts import Waiting
 from devsel._config.settings import probe_timeout
 from devsel._os.environ import Environment
+from devsel._os.interrupts import Waiting
 
 # The node's numbers for the job's GPUs, or else that Slurm hands out no GPU on this node, or that
 # it does not say.

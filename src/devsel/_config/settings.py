@@ -100,7 +100,7 @@ def duration(text: str) -> float | None:
 
 
 def no_answer(driver: str, env: Environment) -> NoDeviceError:
-    """The error for a driver that has used up those seconds."""
+    """The error for a driver that has used up `probe_timeout`."""
     fix = "Check the driver, or allow it longer with DEVSEL_PROBE_TIMEOUT."
     return with_fix(NoDeviceError, f"{driver} did not answer within {probe_timeout(env):g} s", fix)
 

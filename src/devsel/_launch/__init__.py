@@ -1,1 +1,1 @@
-"""Starting processes under a `Launch`, and looking after them: commands, pools and `on`."""
+"""Starting, forking and supervising processes under a `Launch`."""

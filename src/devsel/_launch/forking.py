@@ -16,12 +16,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from _devsel_hook import notes
-from _devsel_hook.interrupts import Waiting
 from devsel._launch import fork_server
 from devsel._launch.lifetime import wait_until
 from devsel._launch.start import Child, python_calling
 from devsel._os import files, processes, tags, topology
 from devsel._os.environ import Changes, Environment, indivisible, with_changes
+from devsel._os.interrupts import Waiting
 from devsel._plan.handover import Launch
 
 assert sys.platform == "linux"

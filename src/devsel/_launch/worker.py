@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 from cloudpickle import dumps
 
-from _devsel_hook.interrupts import Waiting
 from devsel._errors import WorkerError
 from devsel._launch import torch_first
 from devsel._launch.lifetime import descendants, describe_exit, send, wait_until
 from devsel._launch.serve import Reply, heritage, serve, shared_tracker
 from devsel._launch.start import Child, python_calling
 from devsel._os import tags
+from devsel._os.interrupts import Waiting
 from devsel._plan.handover import Launch
 from devsel._plan.plan import Plan
 from devsel._resolver.acquire import Grant

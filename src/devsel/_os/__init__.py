@@ -1,1 +1,1 @@
-"""What the operating system shows this process. Nothing here knows of selections."""
+"""What the operating system shows this process."""

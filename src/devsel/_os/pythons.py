@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from subprocess import DEVNULL, PIPE, SubprocessError, run
 
-from _devsel_hook.interrupts import Waiting
 from devsel._os.environ import Environment
+from devsel._os.interrupts import Waiting
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
 _WORD = re.compile(r"""[^\s'";&|()]+""")

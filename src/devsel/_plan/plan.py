@@ -18,13 +18,13 @@ class Owner(NamedTuple):
     request_key: equal for equal requests. It is how a repeated `use` is recognised.
     has_pick:    whether the selector has a pick or says auto, and so could give another process
                  other devices.
-    rank_tag:    the rank that made the request, or None if that process was no rank.
+    rank_seat:   the rank that made the request, or None if that process was no rank.
     is_private:  whether the devices are that rank's alone, and not shared by all ranks.
     """
 
     request_key: str
     has_pick: bool
-    rank_tag: str | None
+    rank_seat: str | None
     is_private: bool
 
 
@@ -88,15 +88,15 @@ class Plan(NamedTuple):
         is_shared = self.seated is not None and not self.is_private_to(self.seated)
         return [self.devices[self.position]] if is_shared else self.devices
 
-    def is_private_to(self, rank_tag: str) -> bool:
-        return self.owner.is_private and self.owner.rank_tag == rank_tag
+    def is_private_to(self, rank_seat: str) -> bool:
+        return self.owner.is_private and self.owner.rank_seat == rank_seat
 
     def seen_by(self, rank: Rank | None) -> "Plan":
         """This plan, with a seat for `rank`. If it needs no new seat, it is this very object."""
-        if rank is None or self.seated == rank.tag:
+        if rank is None or self.seated == rank.seat:
             return self
-        position = 0 if self.is_private_to(rank.tag) else rank.position_among(len(self.devices))
-        return self._replace(seated=rank.tag, position=position)
+        position = 0 if self.is_private_to(rank.seat) else rank.position_among(len(self.devices))
+        return self._replace(seated=rank.seat, position=position)
 
     def log_line(self, asked: object, rank: Rank | None) -> str:
         """What was `asked`, and what it came to."""

@@ -114,7 +114,7 @@ def encode(plan: Plan) -> dict[str, Any]:
         "_layer": plan.layer if plan.hides else "",
         "_key": plan.owner.request_key,
         "_by_rank": plan.owner.has_pick,
-        "_made_for": plan.owner.rank_tag or "",
+        "_made_for": plan.owner.rank_seat or "",
         "_private": plan.owner.is_private,
         "_seen_by": plan.seated or "",
         "_own": plan.position,
@@ -147,7 +147,7 @@ def decode(record: Mapping[Any, Any]) -> Plan:
         owner=Owner(
             checked(record["_key"], str),
             has_pick=checked(record["_by_rank"], bool),
-            rank_tag=checked(record["_made_for"], str) or None,
+            rank_seat=checked(record["_made_for"], str) or None,
             is_private=checked(record["_private"], bool),
         ),
         reserved=optional(record["_reserved"], int),

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from _devsel_hook import interrupts, notes
+from _devsel_hook import notes
 from devsel import _report
 from devsel._config.settings import Settings
+from devsel._os import interrupts
 from devsel._os.environ import Changes, Environment
 from devsel._plan import apptainer, handover
 from devsel._plan.plan import Plan

@@ -4,8 +4,8 @@ import sys
 import threading
 from collections.abc import Callable
 
-from _devsel_hook.interrupts import Deferral
 from devsel._os.environ import indivisible
+from devsel._os.interrupts import Deferral
 from devsel._process import blocks
 from devsel._process.others import grant_for_others
 from devsel._resolver.acquire import Grant

@@ -31,6 +31,7 @@ _NOTES = (
     notes.GUARD,
     notes.MOVED,
     notes.UNSAID,
+    notes.UNHELD,
     notes.PASSED,
     notes.CAP,
     notes.CPUS,

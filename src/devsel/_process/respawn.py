@@ -12,10 +12,11 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from _devsel_hook import interrupts, notes
+from _devsel_hook import notes
 from devsel import _report
 from devsel._claims.claim import Claim
 from devsel._errors import TooLateError
+from devsel._os import interrupts
 from devsel._os.environ import AT_IMPORT, Changes, starting_environment, with_changes
 from devsel._plan import codec, handover, record
 from devsel._plan.codec import checked, checked_changes, optional

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from _devsel_hook import children, guard, interrupts, notes
+from _devsel_hook import children, guard, notes
 from devsel._claims.claim import Claim
-from devsel._os import tags, topology
+from devsel._os import interrupts, tags, topology
 from devsel._os.environ import Changes, Environment, indivisible, no_commits
 from devsel._plan import handover
 from devsel._plan.plan import Plan

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from _devsel_hook.interrupts import Deferral
 from devsel._os import tags, topology
+from devsel._os.interrupts import Deferral
 from devsel._process.reused import retire_idle_workers
 from devsel._process.state import State, Turn, commit, journal, snapshot
 

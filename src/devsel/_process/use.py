@@ -133,7 +133,7 @@ def repeats_an_unclaimed_pick(state: State, in_force: Plan, request: Request) ->
 def _must_resolve_again(state: State, in_force: Plan, request: Request, rank: Rank | None) -> bool:
     """Whether the same request, if resolved again, would give other devices or another claim."""
     owner = in_force.owner
-    if owner.has_pick and owner.rank_tag != (rank.tag if rank else None):
+    if owner.has_pick and owner.rank_seat != (rank.seat if rank else None):
         return True
     if request.wanted.source and request.wanted.source.leases:
         return not set(request.wanted.source.leases) <= set(in_force.leases)

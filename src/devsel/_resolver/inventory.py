@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from _devsel_hook.interrupts import Waiting
 from devsel._device import Device, Load, by_backend, replace, shown
 from devsel._errors import Finding, NoDeviceError
 from devsel._os.environ import Environment, with_changes
+from devsel._os.interrupts import Waiting
 from devsel._selector.parse import LONGEST
 from devsel._selector.spelling import BUILT_IN
 from devsel._selector.terms import Term

@@ -219,6 +219,6 @@ class Machine:
 
 def _owning(plan: Plan | None, rank: Rank | None) -> Rank | None:
     """The rank, marked if `plan` gave the devices to it alone. Those are not split again."""
-    if rank and plan and plan.is_private_to(rank.tag):
+    if rank and plan and plan.is_private_to(rank.seat):
         return rank._replace(has_own_devices=True)
     return rank

@@ -7,13 +7,13 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from _devsel_hook.interrupts import Waiting
 from devsel._claims.lease import Lease
 from devsel._claims.ledger import Ledger, Want
 from devsel._claims.standing import Standing, obstacles_in
 from devsel._device import Device, by_backend
 from devsel._errors import BusyError, DevselError, NoDeviceError
 from devsel._os import processes
+from devsel._os.interrupts import Waiting
 from devsel._os.topology import numa_node
 from devsel._resolver.attempt import Busy, Met, share_of
 from devsel._resolver.keeping import Keeping

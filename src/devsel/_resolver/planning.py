@@ -66,7 +66,7 @@ def _plan_for_one_process(selector: Choices, met: Met, request: Request, machine
         # A child repeats a parent's request by its text, even if the parent gave Device objects.
         request.wanted.key if request.beneficiary == "this process" else str(selector),
         has_pick=selector.has_pick,
-        rank_tag=rank.tag if rank else None,
+        rank_seat=rank.seat if rank else None,
         is_private=was_picked or bool(rank and rank.has_own_devices),
     )
     if not request.hide:
@@ -89,7 +89,7 @@ def _plans_for_workers(
         )
     # A worker that repeats a `reserve=` keeps its reservation, and does not take a part of it.
     key = str(selector) if met.reserved else ""
-    owner = Owner(key, has_pick=False, rank_tag=rank.tag if rank else None, is_private=True)
+    owner = Owner(key, has_pick=False, rank_seat=rank.seat if rank else None, is_private=True)
     groups = (devices[start : start + each] for start in range(0, len(devices), each))
     views = [_hidden(group, request.settings, machine) for group in groups]
     jobs = range(request.jobs_per_device)

@@ -4,12 +4,12 @@ import os
 import time
 from contextlib import suppress
 
-from _devsel_hook.interrupts import Waiting
 from _devsel_hook.notes import Scope
 from devsel._claims.ledger import Ledger
 from devsel._claims.standing import Standing, obstacles_in
 from devsel._device import Device, by_backend
 from devsel._errors import BusyError, DevselError, with_fix
+from devsel._os.interrupts import Waiting
 from devsel._resolver import blame
 from devsel._resolver.attempt import Busy
 from devsel._resolver.machine import Machine

@@ -96,7 +96,7 @@ def _split_head(
 
 
 class _Items:
-    """The items of one term, collected as they are read. Nothing may be said twice."""
+    """The items of one term, collected as they are read."""
 
     def __init__(self) -> None:
         self._which: list[Which] = []

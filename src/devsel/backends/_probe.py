@@ -9,10 +9,10 @@ from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import TypeVar, cast
 
 from _devsel_hook import notes
-from _devsel_hook.interrupts import Waiting
 from devsel._config.settings import no_answer, probe_timeout
 from devsel._errors import NoDeviceError, with_fix
 from devsel._os.environ import Environment
+from devsel._os.interrupts import Waiting
 from devsel._text import printable
 
 T = TypeVar("T")
@@ -26,8 +26,8 @@ def ask_child(
 ) -> T:
     """What `probe` returns in a child that has `env`. `driver` is what errors call what it asks.
 
-    A probe is a function of a vendor's `probe_*.py`. It may start a runtime, and imports nothing of
-    devsel but other probes. Where it knows a fix, it raises `RuntimeError(problem, fix)`.
+    A probe may start a runtime, and should import little of devsel. Where it knows a fix, it raises
+    `RuntimeError(problem, fix)`.
     """
     if not is_guarded:  # Or the guard would correct the masks that devsel has put into `env`.
         env = {**env, notes.GUARD: notes.NO_ORDERS}

@@ -12,7 +12,7 @@ def main() -> None:
     os.dup2(2, 1)
     module, function, *paths = sys.argv[1:]
     sys.path += paths
-    # With empty modules in place of its packages, the probe is all that is imported of devsel.
+    # Empty modules stand in for these two packages, so that their `__init__` does not run.
     backends = os.path.dirname(__file__)
     for name, folder in (("devsel", os.path.dirname(backends)), ("devsel.backends", backends)):
         sys.modules.setdefault(name, ModuleType(name)).__path__ = [folder]

@@ -7,7 +7,7 @@ beyond that, or through a wait: the machine changes, and nobody can reset a card
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from _devsel_hook.interrupts import Deferral, this_thread
+from devsel._os.interrupts import Deferral, this_thread
 
 T = TypeVar("T")
 

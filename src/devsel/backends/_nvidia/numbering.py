@@ -6,6 +6,7 @@ from devsel._device import Device, Presence, replace, shown
 from devsel._errors import Finding, NoDeviceError
 from devsel._os.environ import Environment, with_changes
 from devsel._text import is_number, listed, quoted
+from devsel.backends import _masks
 from devsel.backends._base import Backend
 from devsel.backends._nvidia import (
     MASK,
@@ -177,12 +178,10 @@ def _numbered(device: Device, index: int, subindex: int | None, entry: str) -> D
 
 def misreadings(cuda: Backend, env: Environment) -> list[Finding]:
     inside, everything = cuda.devices(env), cuda.devices(with_changes(env, {MASK: None}))
-    if MASK in env and everything and has_unknown_order(env):
+    if everything and has_unknown_order(env):
         return [_unknown_order(env)]
-    from devsel.backends import _masks
-
     findings = _masks.misreading(MASK, env, len(inside), len(everything))
-    if env.get(MASK, "").startswith("MIG-") and inside and not inside[0].placement.part:
+    if env[MASK].startswith("MIG-") and inside and not inside[0].placement.part:
         finding = f"{MASK}={quoted(env[MASK])} names no MIG instance here, so CUDA ignores it"
         findings.append((finding, "Take the instance's UUID from `nvidia-smi -L`."))
     return findings

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-from _devsel_hook.interrupts import Waiting
 from devsel._config.settings import no_answer, probe_timeout
 from devsel._errors import NoDeviceError, with_fix
 from devsel._os import files
 from devsel._os.environ import Environment, no_commits
+from devsel._os.interrupts import Waiting
 from devsel.backends import _visit
 from devsel.backends._nvidia import NVML
 from devsel.backends._visit import DRIVER_THREAD, Visit

@@ -6,8 +6,6 @@ lock and noting it. So every call into devsel is a `Deferral`. The handlers run 
 they raise is kept until devsel is `Waiting`, calls `check`, or has finished.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import threading
@@ -18,7 +16,7 @@ from typing import Any
 _LONGEST_DELAY = 1  # Seconds after which a further Ctrl-C gets through, wherever devsel is stuck.
 _SIGACTION_BYTES = 256  # Room for any system's `struct sigaction`.
 
-_running: dict[tuple[int, int], Deferral] = {}  # The outermost one of each process and thread.
+_running: "dict[tuple[int, int], Deferral]" = {}  # The outermost one of each process and thread.
 
 
 class _Interruption(BaseException):
