@@ -6,9 +6,9 @@ The bid is a task. Once its future is cancelled, or its client has gone, the wor
 import pickle
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from devsel._calls import desk
@@ -17,8 +17,10 @@ from devsel._errors import WorkerError
 from devsel._hosts.auction import Bid
 from devsel._hosts.faults import PYTHON, ServerError
 from devsel._hosts.offers import Answer, unless_refused
+from devsel._launch.lifetime import wait_until
 from devsel._launch.worker import result_in
 
+_FETCH = 0.5  # seconds for which a withdrawal waits for an answer that is on its way
 _PRIORITY = 1000  # A card may stand idle while one of these tasks waits for a thread.
 
 
@@ -48,7 +50,7 @@ class DaskBid(Bid):
         self._key = ""
         self._futures: list[Any] = []
         self._lock = threading.Lock()
-        self._is_withdrawn = False
+        self._is_withdrawn = self._is_fetching = False
 
     def reach(self) -> None:
         """Dask has done so."""
@@ -78,6 +80,8 @@ class DaskBid(Bid):
             self._is_withdrawn = True
             futures, self._futures = self._futures, []
         if futures:
+            # Dask logs an error if it is fetching a result that is cancelled.
+            wait_until(lambda: not self._is_fetching, _FETCH)
             with suppress(Exception):  # A client that has closed has withdrawn them all.
                 self._client.cancel(futures)
 
@@ -86,12 +90,23 @@ class DaskBid(Bid):
 
         task = _CallOnLoading(VERSION, PYTHON, pickle.dumps((function, arguments)))
         with suppress(CancelledError, KilledWorker):
-            with self._lock:
-                if self._is_withdrawn:
-                    raise CancelledError
+            with self._unless_withdrawn():
                 where = {"key": key, "workers": [self.address], "priority": _PRIORITY}
                 future = self._client.submit(pickle.loads, pickle.dumps(task), **where)
                 self._futures.append(future)
-            answer: Answer = future.result()
-            return answer
+            future.exception()  # It waits, and fetches nothing.
+            with self._unless_withdrawn():
+                self._is_fetching = True
+            try:
+                answer: Answer = future.result()
+                return answer
+            finally:
+                self._is_fetching = False
         raise LostError("it has left the cluster.")
+
+    @contextmanager
+    def _unless_withdrawn(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_withdrawn:
+                raise CancelledError
+            yield

@@ -63,7 +63,8 @@ def _show_servers(
         }
         failures = (f"{host}: {r}" for host, r in reports.items() if isinstance(r, DevselError))
         lines = (line for failure in failures for line in failure.splitlines())
-        return Group(draw(contents, out), *(text_of([(line, "red")]) for line in lines))
+        tables = [draw(contents, out)] if any(c is not None for c in contents.values()) else []
+        return Group(*tables, *(text_of([(line, "red")]) for line in lines))
 
     with Inquiry(arguments.servers(), arguments.words) as inquiry:
         reports = inquiry.ask(_medium_of(out)._asdict())

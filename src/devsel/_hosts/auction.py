@@ -18,7 +18,7 @@ from devsel._hosts.faults import SILENCE, ServerError, silent
 from devsel._hosts.offers import Answer, Offer, offer_in
 from devsel._hosts.threads import in_a_thread
 from devsel._resolver.waiting import how_to_wait
-from devsel._text import printable, quoted
+from devsel._text import listed, printable, quoted
 
 _SLOW = 10  # seconds after which a server that has not answered holds up no other
 _HESITATION = 3  # seconds after which it no longer delays the asking of further ones
@@ -173,9 +173,12 @@ class Auction(Generic[B]):
 
     def _error(self) -> DevselError:
         refusals = [bid.refusal for bid in self.bids]
+        servers: dict[str, list[str]] = {}
+        for bid in self.bids:
+            servers.setdefault(str(bid.refusal or silent()), []).append(bid.server)
         reasons = "".join(
-            f"\n  {bid.server}: " + textwrap.indent(str(bid.refusal or silent()), "  ").lstrip()
-            for bid in self.bids
+            f"\n  {listed(names)}: " + textwrap.indent(why, "    ").lstrip()
+            for why, names in servers.items()
         )
         selector = quoted(self._selector)
         if any(isinstance(refusal, BusyError) for refusal in refusals):

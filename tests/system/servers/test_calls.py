@@ -106,7 +106,8 @@ def test_calls_give_results_and_errors_as_on_this_machine(lab):
     assert died[0] == "WorkerError"
     assert "on cuda:1 of b died during this task, with exit code 3" in died[1]
     assert (busy[0], missing[0]) == ("BusyError", "NoDeviceError")
-    assert all(f"\n  {name}: " in text for name in "abc" for text in (busy[1], missing[1]))
+    assert all(f"\n  {name}: " in busy[1] for name in "abc")
+    assert all(name in missing[1].splitlines()[1].partition(":")[0] for name in "abc")
     assert program.stderr.read() == ""
 
 
@@ -137,6 +138,11 @@ def test_a_pool_that_may_not_wait_waits_only_for_its_own_tasks(lab):
             witness.report(type(pool.submit(where).exception()).__name__)
     """
     assert values(start(lab, body, "a")) == ["BusyError"]
+
+
+def test_withdrawing_the_losing_bids_makes_dask_log_nothing(lab):
+    program = start(lab, "witness.report([devsel.on(0, client=client)(int)() for _ in range(12)])")
+    assert (values(program), program.stderr.read()) == ([[0] * 12], "")
 
 
 def test_a_pool_waits_for_its_callbacks(lab):

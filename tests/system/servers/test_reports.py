@@ -47,6 +47,7 @@ def test_the_queue_names_each_jobs_server(lab):
     assert re.search(rf"^c +cuda:0, cuda:1 +claimed .* {holder.pid} ", table, re.M)
     assert re.search(rf"^c +1 +gpu:free .* {waiter.pid} ", table, re.M)
     assert "\ndown: ssh: connect" in table
+    assert lab.client.devsel("queue", "--hosts", "down", status=69).stdout.startswith("down: ssh")
 
 
 def test_a_watched_table_follows_the_servers_over_one_login_each(lab):
