@@ -57,6 +57,7 @@ _COMMANDS = {
 
 
 def measure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
     table("Sweep", "Seconds", "To the ideal", "Range")
     for ways, start in ((_CALLS, _start_calls), (_COMMANDS, _start_commands)):
         for (name, work), runs in zip(ways.items(), (RUNS, 1), strict=True):
