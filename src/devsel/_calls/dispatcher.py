@@ -157,6 +157,8 @@ class Dispatcher:
         try:
             auction = self._auction_on_every_server()
             if not (auction and (bid := auction.winner())):
+                if auction and not self._running:
+                    auction.say_if_waiting()
                 return False
         except Exception as error:
             self._close_the_auction()  # The next job gets answers of its own.

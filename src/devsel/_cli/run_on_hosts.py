@@ -10,7 +10,7 @@ from devsel._hosts.command import CommandBid
 from devsel._hosts.faults import ServerError
 from devsel._launch.lifetime import end_alike
 from devsel._resolver.request import Request
-from devsel._text import listed, quoted, say
+from devsel._text import say
 
 _LOST = 255  # The exit status, as ssh has it.
 _NOT_AGAIN = (
@@ -52,18 +52,9 @@ def _hold_an_auction(arguments: Arguments, request: Request) -> tuple[CommandBid
     auction: Auction[CommandBid] = Auction(request.wanted.key, request.patience)
     try:
         auction.enter_as_needed([CommandBid(host, arguments.words) for host in arguments.servers()])
-        bid = _wait_for_the_winner(auction, request.wanted.key)
+        while not (bid := auction.winner()):
+            auction.say_if_waiting()
+            time.sleep(_POLL)
         return bid, auction.warnings_with(bid)
     finally:
         auction.close()
-
-
-def _wait_for_the_winner(auction: Auction[CommandBid], selector: str) -> CommandBid:
-    has_said_so = False
-    while not (bid := auction.winner()):
-        queued = [each.server for each in auction.bids if each.refusal and not each.is_over]
-        if queued and not has_said_so and not any(b.offer or b.is_awaited for b in auction.bids):
-            say(f"waiting for {quoted(selector)} on {listed(queued)}")
-            has_said_so = True
-        time.sleep(_POLL)
-    return bid

@@ -2,8 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from devsel._cli.arguments import Arguments
 from devsel._errors import DevselError
@@ -23,8 +21,7 @@ def _run(client: Frames, arguments: Arguments) -> int:
 
     def take_devices(waits: bool) -> Grant:
         arguments.wait = str(math.inf if waits else 0)
-        with _in_silence():
-            return grant_for_a_bid(run.request_of(arguments), arguments.command)
+        return grant_for_a_bid(run.request_of(arguments), arguments.command)
 
     offering = Offering(take_devices)
     while (frame := client.receive()) and frame.kind == "bid":
@@ -48,16 +45,3 @@ def _report(client: Frames, arguments: Arguments) -> int:
         except DevselError as error:
             client.send("answer", **refusal_for(error))
     return 0
-
-
-@contextmanager
-def _in_silence() -> Iterator[None]:
-    """The client says that it waits, once for all its servers."""
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)

@@ -10,7 +10,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
 from devsel._errors import BusyError, DevselError, NoDeviceError, SelectorError
@@ -18,7 +18,7 @@ from devsel._hosts.faults import SILENCE, ServerError, silent
 from devsel._hosts.offers import Answer, Offer, offer_in
 from devsel._hosts.threads import in_a_thread
 from devsel._resolver.waiting import how_to_wait
-from devsel._text import listed, printable, quoted
+from devsel._text import listed, printable, quoted, say
 
 _SLOW = 10  # seconds after which a server that has not answered holds up no other
 _HESITATION = 3  # seconds after which it no longer delays the asking of further ones
@@ -80,7 +80,7 @@ class Auction(Generic[B]):
         self._selector = selector
         self._patience = patience
         self._turn = threading.Lock()
-        self._has_ideal_offer = False
+        self._has_ideal_offer = self._has_said_so = False
         self.renew_patience()
 
     def renew_patience(self) -> None:
@@ -115,6 +115,15 @@ class Auction(Generic[B]):
         while self._unplaced and len(self.bids) - len(self._unplaced) < most:
             self._begin(self._unplaced.pop())
         return None
+
+    def say_if_waiting(self) -> None:
+        """Once, when every server has said that it is full."""
+        full = (bid for bid in self.bids if isinstance(bid.refusal, BusyError))
+        queued = [bid.server for bid in full if self._patience and not bid.is_over]
+        if queued and not self._has_said_so and not any(b.offer or b.is_awaited for b in self.bids):
+            self._has_said_so = True
+            with suppress(OSError, ValueError):  # The job may still want its device.
+                say(f"waiting for {quoted(self._selector)} on {listed(queued)}")
 
     def warnings_with(self, winner: B) -> list[str]:
         """Its server's own, and what is wrong with each server that could take no part."""

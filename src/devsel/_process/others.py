@@ -39,7 +39,7 @@ def grant_for_workers(
 def grant_for_a_bid(request: Request, command: Sequence[str] | None = None) -> Grant:
     """It reports nothing, since the client may never take it."""
     with Visit():
-        return acquire(request, machine_for_others(command))
+        return acquire(request._replace(is_a_bid=True), machine_for_others(command))
 
 
 def machine_for_others(command: Sequence[str] | None = None) -> Machine:

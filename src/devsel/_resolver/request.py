@@ -50,6 +50,7 @@ class Request(NamedTuple):
     hide:               whether the devices that are not chosen are to be hidden.
     devices_each:       how many each worker gets, or None if one process is to see them all.
     jobs_per_device:    how many workers share each device. Each has a reservation of its own.
+    is_a_bid:           whether a client has asked several servers, and itself says that it waits.
     """
 
     wanted: Wanted
@@ -60,6 +61,7 @@ class Request(NamedTuple):
     hide: bool = True
     devices_each: int | None = None
     jobs_per_device: int = 1
+    is_a_bid: bool = False
 
     @classmethod
     def to_look(

@@ -144,6 +144,8 @@ class Wait:
 
     def _draw(self, busy: list[Busy], ledger: Ledger | None, *, ahead: int) -> None:
         """At most once a second, since finding out who holds a claim is slow."""
+        if self._request.is_a_bid:
+            return
         seconds = int(self._seconds_waited())
         if self._second_drawn is not None and (seconds == self._second_drawn or not self._is_live):
             return

@@ -140,9 +140,21 @@ def test_a_pool_that_may_not_wait_waits_only_for_its_own_tasks(lab):
     assert values(start(lab, body, "a")) == ["BusyError"]
 
 
-def test_withdrawing_the_losing_bids_makes_dask_log_nothing(lab):
-    program = start(lab, "witness.report([devsel.on(0, client=client)(int)() for _ in range(12)])")
+def test_the_losing_bids_say_nothing(lab):
+    fill(lab, "a")
+    there = 'there = devsel.on("gpu:reserve=1G", wait=True, client=client)'
+    program = start(lab, f"{there}\nwitness.report([there(lambda: 0)() for _ in range(12)])")
     assert (values(program), program.stderr.read()) == ([[0] * 12], "")
+
+
+def test_a_call_says_once_that_it_waits(lab):
+    _, on_b = fill(lab, "a", "b")
+    body = 'witness.report(devsel.on("gpu:free", wait=True, client=client)(where)())'
+    program = start(lab, body, "a,b")
+    said = program.stderr.readline().removeprefix("devsel: waiting for 'gpu:free' on ")
+    assert said in ("a, b\n", "b, a\n")
+    finish(on_b)
+    assert (values(program), program.stderr.read()) == ([["b", CARDS[0]]], "")
 
 
 def test_a_pool_waits_for_its_callbacks(lab):
