@@ -64,7 +64,7 @@ class DaskBid(Bid):
             raise ServerError(f"it has no devsel, or one before 0.3.0. {fix}") from None
 
     def run(self, call: bytes) -> Any:
-        """The call's result. It raises the call's own error, or else one of those above."""
+        """The call's result. It raises the call's own error, `LostError` or `LapsedError`."""
         answer = self._have_done(f"devsel-call-{uuid.uuid4().hex}", desk.run, self._key, call)
         if not unless_refused(answer):
             raise LapsedError

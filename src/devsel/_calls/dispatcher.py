@@ -92,6 +92,12 @@ class Dispatcher:
                 in_a_thread(self._dispatch)
         return job
 
+    def run_alone(self, task: Task) -> object:
+        """Its result. An interrupted wait ends the call."""
+        future = self.submit(task)
+        self.join()
+        return future.result()
+
     def close(self, *, cancel: bool = False) -> None:
         with self._lock:
             self._is_closed = True
@@ -198,8 +204,9 @@ class Dispatcher:
         bid.withdraw()
         with self._lock:
             del self._running[job]
+            if isinstance(error, LostError):
+                job.lost_on.append(bid.server)
             if isinstance(error, LostError | LapsedError):
-                job.lost_on += [bid.server] if isinstance(error, LostError) else []
                 if len(job.lost_on) < _TRIES:
                     job.has_started = False
                     self._waiting.appendleft(job)

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
-from devsel._calls.dispatcher import Dispatcher, needs_of, selector_for_servers
 from devsel._config.settings import Layer, Settings
 from devsel._errors import SelectorError, WorkerError
 from devsel._launch.worker import Task, Worker
@@ -46,8 +45,10 @@ def on(
             if cluster.has_stayed_behind:
                 raise WorkerError("only the process that has the Dask client can call with it.")
             if cluster.client is not None:
+                from devsel._calls.dispatcher import Dispatcher, needs_of, selector_for_servers
+
                 needs = needs_of(selector_for_servers(selector), layer, bind_cpus)
-                return cast(T, _run_on(Dispatcher(cluster.client, needs, settings.wait), task))
+                return cast(T, Dispatcher(cluster.client, needs, settings.wait).run_alone(task))
             with Deferral():
                 grant = grant_for_workers(selector, settings, devices_each=None)
                 try:
@@ -69,12 +70,6 @@ class _Unsent:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Unsent, (None, self.has_stayed_behind or self.client is not None)
-
-
-def _run_on(dispatcher: Dispatcher, task: Task) -> object:
-    future = dispatcher.submit(task)
-    dispatcher.join()
-    return future.result()
 
 
 def _run_alone(task: Task, worker: Worker) -> object:

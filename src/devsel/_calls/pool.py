@@ -8,12 +8,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from cloudpickle import dumps
 
 from devsel._calls.crew import Crew
-from devsel._calls.dispatcher import Dispatcher, needs_of, selector_for_servers
 from devsel._config.settings import Layer, Settings, require_positive
 from devsel._device import Device
 from devsel._errors import SelectorError
@@ -25,6 +24,9 @@ from devsel._process import blocks
 from devsel._process.others import grant_for_workers
 from devsel._selector.terms import Choices
 from devsel._text import quoted
+
+if TYPE_CHECKING:
+    from devsel._calls.dispatcher import Dispatcher
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,7 +45,7 @@ class DevicePoolExecutor(Executor):
     while it runs.
     """
 
-    _crew: Crew | Dispatcher
+    _crew: "Crew | Dispatcher"
 
     def __init__(
         self,
@@ -67,6 +69,8 @@ class DevicePoolExecutor(Executor):
         self._devices: list[Device] = []
         self._setup_of_each_task = None if client is None else Pickled(first_call)
         if client is not None:
+            from devsel._calls.dispatcher import Dispatcher, needs_of, selector_for_servers
+
             choices = selector_for_servers(selector)
             _require_a_measure_of_room(choices, workers_per_device * devices_per_worker)
             patience = max(settings.wait or (math.inf if wait is None else 0), _HAND_OVER)
