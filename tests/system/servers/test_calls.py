@@ -13,7 +13,7 @@ from labs import CARDS, becomes_idle, fill, jobs_on
 from rig import supplies
 from rig.host import next_value
 from rig.lab import CLIENT
-from rig.machines import MACHINES
+from rig.machines import CUDA, MACHINES
 from support import eventually, is_alive
 
 pytestmark = [pytest.mark.servers, pytest.mark.frameworks]
@@ -109,6 +109,20 @@ def test_calls_give_results_and_errors_as_on_this_machine(lab):
     assert all(f"\n  {name}: " in busy[1] for name in "abc")
     assert all(name in missing[1].splitlines()[1].partition(":")[0] for name in "abc")
     assert program.stderr.read() == ""
+
+
+def test_a_real_runtime_has_the_card_and_the_guard_holds_there(lab):
+    lab.add("busy", MACHINES["nvidia"])
+    body = """
+        def stray():
+            os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+            return where()
+
+        witness.report(devsel.on("gpu:free", wait=True, client=client)(stray)())
+        with devsel.DevicePoolExecutor("gpu:free", client=client) as pool:
+            witness.report(pool.submit(stray).result())
+    """
+    assert values(start(lab, body, "busy")) == [["busy", [CUDA[5]]]] * 2
 
 
 def test_a_call_never_runs_on_the_machine_to_which_its_function_was_sent(lab):
